@@ -1,0 +1,1 @@
+"""Compiles the manifest into cubins and their index."""

@@ -1,0 +1,74 @@
+"""Groups of parameters that kernels share. Strides count elements; an absent array is null."""
+
+from aot_build.declaration import ParameterType
+
+Group = dict[str, ParameterType]
+
+
+def strided(name: str, *axes: str) -> Group:
+    return {name: "address", **{f"{name}_{axis}_stride": "i64" for axis in axes}}
+
+
+# The query at position p sees keys p - window_left to p + window_right; 2^30 is unbounded.
+# p is the token's index, plus key_length - query_length if bottom_right.
+MASK: Group = {"window_left": "i32", "window_right": "i32", "bottom_right": "i32"}
+
+# Scores are multiplied by scale * q_scale * k_scale, and the output by v_scale. Each x_scale is
+# further multiplied by x_scales[batch, kv_head] (float32) where that is given. Any may be <= 0.
+SCALES: Group = {
+    "scale": "f32",
+    **strided("sinks", "head"),
+    **{f"{name}_scale": "f32" for name in "qkv"},
+    **strided("q_scales", "batch", "head"),
+    **strided("k_scales", "batch", "head"),
+    **strided("v_scales", "batch", "head"),
+}
+
+MODIFIERS: Group = {
+    "softcap": "f32",  # 0 for none
+    **strided("alibi_slopes", "batch", "head"),
+    **strided("bias", "batch", "head", "row", "key"),
+    "bias_bytes": "i32",  # 0: no bias; 1: boolean; 2: the output's dtype; 4: float32
+}
+
+# Key j of a sequence is row (key_start + j) % page_size of the page
+# page_table[batch, (key_start + j) // page_size], which kernels clamp to [0, pages).
+PAGING: Group = {**strided("page_table", "batch", "page"), "page_size": "i32", "pages": "i32"}
+
+OUTPUT: Group = {
+    **strided("out", "batch", "row", "head"),  # float32 if splits > 1
+    **strided("lse", "batch", "head", "row"),
+    "out_dim": "i32",  # a multiple of 8, at most the kernel's value_dim
+    "splits": "i32",
+    "out_split_stride": "i64",
+    "lse_split_stride": "i64",
+}
+
+# A work item is one tile of tokens times one of head_sets. Row r of the tile is token r // pack
+# and head r % pack of the set; rows past tile_tokens * pack, or past the group, are unused.
+# Head set s is split s % splits and, with c = ceil(group / pack) and t = s // splits, starts at
+# head t % c * pack of KV head t // c's group.
+# With no sequence_table, there are `records` sequences of query_rows by key_rows.
+TILING: Group = {
+    "sequence_table": "address",
+    "records": "i32",
+    "query_rows": "i32",
+    "key_rows": "i32",
+    "group": "i32",
+    "pack": "i32",
+    "tile_tokens": "i32",
+    "head_sets": "i32",
+}
+
+# int32 vectors, in the order of the planner's Lengths.
+LENGTH_VECTORS = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "seqused_q",
+    "seqused_k",
+    "cache_batch_idx",
+    "cache_leftpad",
+)
+LENGTHS: Group = {
+    key: kind for name in LENGTH_VECTORS for key, kind in strided(name, "batch").items()
+}

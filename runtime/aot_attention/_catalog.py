@@ -1,0 +1,66 @@
+"""The compiled kernels, as the build's index lists them."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+from ._errors import Error
+
+INDEX_FORMAT = 1
+Setting: TypeAlias = bool | int | float | str
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One compiled variant. Its cubin is `<name>.cubin`, beside the index."""
+
+    name: str
+    family: str  # its table in the manifest
+    arch: str  # whose planner uses it: sm_80 or sm_90
+    target: str  # what it was compiled for: sm_80, sm_90a, or sm_90 for an sm_80 kernel's stand-in
+    config: dict[str, Setting]  # its Config's fields and its declaration's facts
+    symbol: str
+    sha256: str  # of the cubin
+    parameters: dict[str, str]  # name to type, in the entry point's order
+    threads: int
+    shared_bytes: int
+    waits_for_predecessor: bool
+    registers: int
+    spill_bytes: int
+
+    def size(self, name: str) -> int:
+        return int(self.config[name])
+
+
+class Catalog:
+    """A folder of cubins and their index."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        path = directory / "index.json"
+        try:
+            index = json.loads(path.read_bytes())
+            if index["format"] != INDEX_FORMAT:
+                raise ValueError(f"it has format {index['format']}, not {INDEX_FORMAT}")
+            self.toolchain: dict[str, str] = index["toolchain"]
+            self.oldest_driver: int = index["oldest_driver"]  # as cuDriverGetVersion counts
+            self.kernels = [Kernel(**entry) for entry in index["kernels"]]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Error(
+                f"cannot read the kernel index {path}: {error}. Reinstall aot-attention."
+            ) from error
+        self._families: dict[tuple[str, str], list[Kernel]] = {}
+        for kernel in self.kernels:
+            self._families.setdefault((kernel.family, kernel.arch), []).append(kernel)
+
+    def family(self, name: str, arch: str) -> list[Kernel]:
+        """A family's variants for one architecture, in the manifest's order."""
+        return self._families.get((name, arch), [])
+
+
+@cache
+def installed() -> Catalog:
+    """The kernels that came with the package."""
+    return Catalog(Path(__file__).parent / "_kernels")

@@ -1,0 +1,113 @@
+"""What a planner is given and what it returns. All of it is plain data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from ._catalog import Catalog, Kernel
+
+WORKSPACE = "workspace"
+WORKSPACE_ALIGNMENT = 16  # of its first byte
+ITEM_BYTES = {
+    "bool": 1,
+    "uint8": 1,
+    "float8_e4m3fn": 1,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "int32": 4,
+}
+
+
+class ArraySpec(NamedTuple):
+    """All that a plan may depend on in an array."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; 0 for an axis of length 1
+    dtype: str  # NumPy's name, or ml_dtypes's
+    misalignment: int = 0  # the address modulo 16
+
+
+class Device(NamedTuple):
+    """All that a plan may depend on in a GPU."""
+
+    name: str
+    arch: str  # which kernels it runs: sm_80 or sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+    l2_bytes: int
+    catalog: Catalog
+
+
+class Call(NamedTuple):
+    """The signature of a call. Arrays and scalars that were None are absent."""
+
+    function: str
+    arrays: Mapping[str, ArraySpec]
+    options: Mapping[str, Any]
+    scalars: frozenset[str]
+    device: Device
+
+
+class Address(NamedTuple):
+    """A place in an array of the call, in a result, or in the workspace."""
+
+    buffer: str
+    offset: int = 0  # in bytes from the element at index 0; may be negative
+
+
+class TensorMap(NamedTuple):
+    """A tiled TMA descriptor that reads zeros out of bounds. Axes run innermost first."""
+
+    base: Address
+    element_bytes: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, without the innermost
+    box: tuple[int, ...]
+    swizzle: int  # its span in bytes, or 0
+
+
+class Scalar(NamedTuple):
+    """A float argument of the call, filled in at each launch."""
+
+    name: str
+
+
+Argument: TypeAlias = int | float | Address | TensorMap | Scalar  # a null address is 0
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    arguments: Mapping[str, Argument]  # holds every parameter that the kernel declares
+    cluster: int = 1  # blocks along x
+
+
+class Clear(NamedTuple):
+    """Sets bytes to zero."""
+
+    start: Address
+    size: int
+
+
+class Plan(NamedTuple):
+    steps: tuple[Launch | Clear, ...]
+    # What the call returns, in order. One that is not among the call's arrays is allocated, dense.
+    results: Mapping[str, ArraySpec]
+    workspace_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A public function, as the call path and the adapters see it.
+
+    The names are the function's own parameters. `arrays` starts with the one whose framework
+    allocates the results. A name in both `arrays` and `scalars` may be given as either.
+    """
+
+    name: str
+    arrays: tuple[str, ...]
+    written: tuple[str, ...]  # those of `arrays` that the call writes
+    options: tuple[str, ...]
+    scalars: tuple[str, ...]
+    plan: Callable[[Call], Plan]
