@@ -1,14 +1,10 @@
-"""The public attention functions. Each sorts its arguments for the call path and no more."""
+"""Attention over batched and packed sequences."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from ._call import run
-from ._planning.forward import ATTENTION, ATTENTION_VARLEN
-
-Array: TypeAlias = Any  # anything on a GPU that has __dlpack__
-Stream: TypeAlias = Any  # a handle, or an object with __cuda_stream__, cuda_stream or ptr
-Align: TypeAlias = Literal["bottom_right", "top_left"]
-Window: TypeAlias = tuple[int | None, int | None]
+from .._call import run
+from .._planning.forward import ATTENTION, ATTENTION_VARLEN
+from .types import Align, Array, Stream, Window
 
 
 def attention(
