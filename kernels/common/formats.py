@@ -1,0 +1,45 @@
+"""Conversions between float32 and the packed formats. The first element has the lowest bits."""
+
+from typing import Literal, TypeAlias
+
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32
+
+from . import ptx
+
+Dtype: TypeAlias = Literal["float16", "bfloat16", "float8_e4m3fn"]
+FP8 = "float8_e4m3fn"
+ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, FP8: 1}
+ELEMENT_TYPES = {"float16": Float16, "bfloat16": BFloat16, FP8: Float8E4M3FN}
+
+
+def pack_pair(dtype: str, first: Float32, second: Float32) -> Int32:
+    kind = {"float16": "f16x2", "bfloat16": "bf16x2"}[dtype]
+    return ptx.compute(f"cvt.rn.{kind}.f32", Int32, second, first)
+
+
+def unpack_pair(dtype: str, word: Int32) -> list[Float32]:
+    if dtype == "bfloat16":
+        return [ptx.compute("mov.b32", Float32, bits) for bits in (word << 16, word & -65536)]
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return ptx.asm(text, [Float32, Float32], word, pure=True)
+
+
+def pack_fp8(*four: Float32) -> Int32:
+    """Needs sm_89 or later, as does `widen_fp8`."""
+    text = (
+        "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
+        " cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
+    )
+    return ptx.asm(text, [Int32], *four, pure=True)[0]
+
+
+def widen_fp8(dtype: str, word: Int32) -> list[Int32]:
+    """Four FP8 values as two pairs of a 16-bit format, exactly."""
+    text = (
+        "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a;"
+        " cvt.rn.f16x2.e4m3x2 $1, b; }"
+    )
+    halves = ptx.asm(text, [Int32, Int32], word, pure=True)
+    if dtype == "float16":
+        return halves
+    return [pack_pair(dtype, *unpack_pair("float16", pair)) for pair in halves]

@@ -1,0 +1,82 @@
+"""Hopper's mbarriers, and rings of shared-memory slots that they guard."""
+
+from cutlass import AddressSpace, Boolean, Int32, Int64, Uint32, cute
+
+from aot_build.declaration import Traced
+
+from . import ptx
+
+BARRIER_BYTES = 8
+
+
+def initialize(barrier: Int32, arrivals: int) -> None:
+    ptx.asm("mbarrier.init.shared.b64 [$0], $1;", [], barrier, arrivals)
+
+
+def wait(barrier: Int32, phase: Int32) -> None:
+    cute.arch.mbarrier_wait(cute.make_ptr(Int64, barrier, AddressSpace.smem), phase & 1)
+
+
+def arrive(barrier: Int32, where: Boolean) -> None:
+    ptx.asm("@$1 mbarrier.arrive.shared.b64 _, [$0];", [], barrier, where)
+
+
+def arrive_expecting(barrier: Int32, size: Int32 | int, where: Boolean) -> None:
+    """Arrives, and holds the phase open until TMA has delivered `size` more bytes."""
+    ptx.asm("@$2 mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", [], barrier, size, where)
+
+
+def first_lane() -> Boolean:
+    return cute.arch.lane_idx() == 0
+
+
+class Ring(Traced):
+    """Item n lives in slot n % stages. One side fills it and the other releases it.
+
+    Every method is called by whole warps, and a warp counts as one arrival.
+    """
+
+    def __init__(self, barriers: Int32, stages: int) -> None:
+        self.barriers = barriers  # `stages` for full, then `stages` for empty
+        self.stages = stages
+
+    @staticmethod
+    def barrier_bytes(stages: int) -> int:
+        return 2 * stages * BARRIER_BYTES
+
+    def initialize(self, filling_warps: int, releasing_warps: int) -> None:
+        for index in range(2 * self.stages):
+            warps = filling_warps if index < self.stages else releasing_warps
+            initialize(self.barriers + index * BARRIER_BYTES, warps)
+
+    def slot(self, item: Int32) -> Int32:
+        return Int32(Uint32(item) % Uint32(self.stages))
+
+    def full_barrier(self, item: Int32) -> Int32:
+        return self.barriers + self.slot(item) * BARRIER_BYTES
+
+    def wait_full(self, item: Int32) -> None:
+        wait(self.full_barrier(item), self._lap(item))
+
+    def wait_empty(self, item: Int32) -> None:
+        wait(self._empty_barrier(item), self._lap(item) + 1)
+
+    def publish(self, item: Int32) -> None:
+        """The warp has written its part of the slot with ordinary stores."""
+        cute.arch.sync_warp()
+        arrive(self.full_barrier(item), first_lane())
+
+    def expect(self, item: Int32, size: Int32 | int) -> Int32:
+        """Waits for the slot, and returns the barrier that TMA must deliver `size` bytes to."""
+        self.wait_empty(item)
+        arrive_expecting(self.full_barrier(item), size, first_lane())
+        return self.full_barrier(item)
+
+    def release(self, item: Int32, where: Boolean | bool = True) -> None:
+        arrive(self._empty_barrier(item), first_lane() & where)
+
+    def _empty_barrier(self, item: Int32) -> Int32:
+        return self.full_barrier(item) + self.stages * BARRIER_BYTES
+
+    def _lap(self, item: Int32) -> Int32:
+        return Int32(Uint32(item) // Uint32(self.stages))

@@ -1,0 +1,124 @@
+"""Online softmax over a thread's two rows of an accumulator."""
+
+import math
+from dataclasses import dataclass
+
+from cutlass import Boolean, Float32, cute, select_
+
+from aot_build.declaration import Traced
+
+from . import ptx
+from .fragments import THREAD_ROWS, across_row, row_length
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+LOWEST = -3.4028234663852886e38  # no finite score is lower, and masked ones are -inf
+# Past this exponent, the rounding of anchor * scale would show in the weights or overflow them.
+_FUSED_LIMIT = 2.0**16
+
+
+@dataclass(frozen=True)
+class WeightRange:
+    """In powers of two: the anchor's own weight, and how far above it a weight may rise."""
+
+    boost: float
+    headroom: float
+
+
+SIXTEEN_BIT_WEIGHTS = WeightRange(boost=0.0, headroom=8.0)
+FP8_WEIGHTS = WeightRange(boost=6.0, headroom=2.8)  # e4m3 ends at 2^8.8
+
+
+class Softmax(Traced):
+    """Turns blocks of scores into weights, relative to an anchor near each row's maximum.
+
+    The anchor moves only when a score passes it by the headroom, so most blocks need neither
+    shuffles nor a rescaled output. `scale` is positive and takes a score to natural units.
+    """
+
+    def __init__(self, weights: WeightRange) -> None:
+        self._weights = weights
+        self.rescale = cute.make_rmem_tensor(2, Float32)  # for the output, after `advance` moved
+        self.anchor = cute.make_rmem_tensor(2, Float32)
+        self._limit = cute.make_rmem_tensor(2, Float32)  # a higher score takes the slow path
+        self._offset = cute.make_rmem_tensor(2, Float32)  # added to the exponent
+        self._total = cute.make_rmem_tensor(2, Float32)  # of this thread's weights
+
+    def begin(self, rows: cute.Tensor, scale: Float32) -> None:
+        """Takes a row's first block."""
+        for r in THREAD_ROWS:
+            peak = cute.arch.fmax(_peak(rows, r), Float32(LOWEST))
+            self.anchor[r] = across_row(peak, cute.arch.fmax)
+        self._total.fill(0.0)
+        self._settle(rows, scale)
+        self._exponentiate(rows, scale)
+
+    @cute.jit
+    def advance(self, rows: cute.Tensor, scale: Float32) -> Boolean:
+        """Takes a further block. Returns whether the warp must multiply its output by `rescale`."""
+        peaks = [_peak(rows, 0), _peak(rows, 1)]
+        moved = cute.arch.vote_any_sync((peaks[0] > self._limit[0]) | (peaks[1] > self._limit[1]))
+        if moved:
+            self._move_anchors(peaks, scale)
+            self._settle(rows, scale)
+        self._exponentiate(rows, scale)
+        return moved
+
+    def finish(self, row: int, scale: Float32) -> tuple[Float32, Float32]:
+        """The sum of the row's weights, and the natural log of the sum of its exponentials."""
+        total = across_row(self._total[row], lambda a, b: a + b)
+        return total, self.anchor[row] * scale + (ptx.log2(total) - self._weights.boost) * LN_2
+
+    def _move_anchors(self, peaks: list[Float32], scale: Float32) -> None:
+        for r in THREAD_ROWS:
+            peak = across_row(peaks[r], cute.arch.fmax)
+            rise = (peak - self.anchor[r]) * (scale * LOG2_E)
+            moves = peak > self.anchor[r] + self._margin(scale)
+            self.anchor[r] = Float32(select_(moves, peak, self.anchor[r]))
+            self.rescale[r] = Float32(select_(moves, ptx.exp2(-rise), Float32(1.0)))
+            self._total[r] = self._total[r] * self.rescale[r]
+
+    @cute.jit
+    def _settle(self, rows: cute.Tensor, scale: Float32) -> None:
+        """Prepares the exponent. A huge anchor is subtracted exactly instead, in every block."""
+        huge = [self._settle_row(0, scale), self._settle_row(1, scale)]
+        if cute.arch.vote_any_sync(huge[0] | huge[1]):
+            self._subtract_anchors(rows, huge)
+
+    def _settle_row(self, r: int, scale: Float32) -> Boolean:
+        exponent = self.anchor[r] * (scale * LOG2_E)
+        huge = ptx.absolute(exponent) > _FUSED_LIMIT
+        self._offset[r] = self._weights.boost - Float32(select_(huge, Float32(0.0), exponent))
+        self._limit[r] = Float32(select_(huge, -Float32.inf, self.anchor[r] + self._margin(scale)))
+        return huge
+
+    def _subtract_anchors(self, rows: cute.Tensor, huge: list[Boolean]) -> None:
+        for r in THREAD_ROWS:
+            shift = Float32(select_(huge[r], self.anchor[r], Float32(0.0)))
+            rows[r, None].store(rows[r, None].load() - shift)
+
+    def _margin(self, scale: Float32) -> Float32:
+        return ptx.reciprocal(scale) * (self._weights.headroom * LN_2)
+
+    def _exponentiate(self, rows: cute.Tensor, scale: Float32) -> None:
+        multiplier = scale * LOG2_E
+        for r in THREAD_ROWS:
+            weights = cute.math.exp2(rows[r, None].load() * multiplier + self._offset[r], fastmath=True)
+            self._total[r] = weights.reduce(cute.ReductionOp.ADD, self._total[r], 0)
+            rows[r, None].store(weights)
+
+
+def add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """The share of the softmax that the keys keep, and the LSE with the sink in it."""
+    top = cute.arch.fmax(cute.arch.fmax(lse, sink), Float32(LOWEST))
+    keys = ptx.exp2((lse - top) * LOG2_E)
+    both = keys + ptx.exp2((sink - top) * LOG2_E)
+    return keys * ptx.reciprocal(both), top + ptx.log2(both) * LN_2
+
+
+def _peak(rows: cute.Tensor, r: int) -> Float32:
+    """The largest of the thread's scores in a row, as two chains that can overlap."""
+    chains = [rows[r, 0], rows[r, 1]]
+    for i in range(2, row_length(rows)):
+        chains[i % 2] = cute.arch.fmax(chains[i % 2], rows[r, i])
+    return cute.arch.fmax(*chains)
