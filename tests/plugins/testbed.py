@@ -1,0 +1,99 @@
+"""What a test session runs on: a real GPU or the stand-in, and a folder of kernels."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+import stand_in
+
+import aot_attention
+from aot_attention._catalog import Catalog
+
+PACKAGE = Path(aot_attention.__file__).parent
+PACKAGE_KERNELS = PACKAGE / "_kernels"
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, kernels: Path) -> None:
+        self.kernels = kernels
+        self.driver = None if stand_in.real_gpu_present() else stand_in.install(kernels)
+        self.launched: set[str] = self.driver.executed if self.driver else set()
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """The kernels under test. Of a wheel, they are its own files."""
+        from_wheel = any(PACKAGE.parent.glob("aot_attention-*.dist-info"))
+        if from_wheel and (differing := differing_cubins(self.kernels, PACKAGE_KERNELS)):
+            raise pytest.UsageError(
+                f"{self.kernels} and the installed wheel differ in {', '.join(differing)}: "
+                "build both from the same checkout with the same toolchain"
+            )
+        return Catalog(PACKAGE_KERNELS if from_wheel else self.kernels)
+
+    @cached_property
+    def ampere_on_hopper(self) -> Catalog | None:
+        folder = self.kernels / "stand_ins"
+        return Catalog(folder) if (folder / "index.json").exists() else None
+
+    @cached_property
+    def card(self) -> stand_in.Gpu:
+        """Device 0, as far as the choice of kernels depends on it."""
+        if self.driver:
+            return stand_in.H100
+        from cuda.bindings import driver as cuda
+
+        cuda.cuInit(0)
+        major, minor, shared_bytes = (
+            cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0)[1]
+            for name in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+            )
+        )
+        return stand_in.Gpu(f"this sm_{major}{minor} card", (major, minor), shared_bytes)
+
+    def runnable_variants(self) -> set[str]:
+        """The names of all the variants that can run here, in one build or the other."""
+        kernels = self.catalog.kernels
+        if not self.driver:
+            kernels = kernels + (self.ampere_on_hopper.kernels if self.ampere_on_hopper else [])
+            fitting = (k for k in kernels if k.shared_bytes <= self.card.shared_bytes)
+            kernels = [k for k in fitting if self.card.runs(k.target)]
+        return {kernel.name for kernel in kernels}
+
+    @contextmanager
+    def running_as(self, name: str) -> Iterator[None]:
+        """Make calls plan and run as on sm_90, sm_80, sm_86 or sm_89, or skip the test."""
+        from aot_attention import _driver
+
+        wanted, catalog = stand_in.GPUS[name], self.catalog
+        arch = "sm_90" if name == "sm_90" else "sm_80"
+        with ExitStack() as stack:
+            if self.driver:
+                _driver.device(0)  # the runtime keeps its first answer, which must be the H100's
+                stack.enter_context(self.driver.configured(gpus=(wanted,)))
+            elif arch == "sm_80" and self.card.capability == (9, 0):
+                if not self.ampere_on_hopper:
+                    pytest.skip(f"no sm_90 build of the sm_80 kernels in {self.kernels}/stand_ins")
+                catalog = self.ampere_on_hopper
+            elif self.card.capability[0] != wanted.capability[0]:
+                pytest.skip(f"{self.card.name} cannot run {arch} kernels")
+            shared_bytes = min(wanted.shared_bytes, self.card.shared_bytes)
+            stack.enter_context(
+                _driver.override(catalog=catalog, arch=arch, shared_bytes=shared_bytes)
+            )
+            yield
+
+
+TESTBED = pytest.StashKey[Testbed]()
+
+
+def differing_cubins(first: Path, second: Path) -> list[str]:
+    """The cubins that are not in both folders with the same bytes."""
+    a, b = ({p.name: p.read_bytes() for p in f.glob("*.cubin")} for f in (first, second))
+    return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))
