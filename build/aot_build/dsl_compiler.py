@@ -1,6 +1,7 @@
 """Compiles a CuTe DSL kernel to a bare cubin. The only user of `cutlass.experimental`."""
 
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,13 @@ _SCALAR_TYPES = {"address": Int64, "i64": Int64, "i32": Int32, "f32": Float32}
 
 
 def compile_dsl(
-    run: Callable[[Any, Parameters], None], config: Any, declaration: Declaration, target: str
+    run: Callable[[Any, Parameters], None],
+    config: Any,
+    declaration: Declaration,
+    target: str,
+    symbol: str = "kernel",
 ) -> tuple[bytes, str]:
-    """The cubin and the PTX that it was assembled from."""
+    """The cubin and the PTX that it was assembled from. The entry's name starts with `symbol`."""
     kinds = declaration.parameters
     map_names = [name for name, kind in kinds.items() if kind == "tensor_map"]
     scalar_names = [name for name, kind in kinds.items() if kind != "tensor_map"]
@@ -38,7 +43,10 @@ def compile_dsl(
     sources = tuple(Int64(0) for _ in map_names)
     scalars = tuple(_SCALAR_TYPES[kinds[name]](0) for name in scalar_names)
     grid = (Int32(0), Int32(0), Int32(0))
-    with tempfile.TemporaryDirectory() as dump:
+    _entry.set_name_prefix(symbol, remove_cutlass_symbol=True, keep_mangled_name=False)
+    with tempfile.TemporaryDirectory() as dump, warnings.catch_warnings():
+        # The DSL warns of an empty tuple: a kernel with no tensor maps.
+        warnings.filterwarnings("ignore", "Argument (sources|maps) .* cannot be converted")
         options = f"--gpu-arch {target} --keep-cubin --keep-ptx --dump-dir {dump}"
         compiled = cute.compile(_trace, launch, sources, scalars, grid, options=options)
         return compiled.__cubin__, compiled.__ptx__

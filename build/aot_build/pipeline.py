@@ -1,0 +1,120 @@
+"""The whole build, from variants to an output folder."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cache import Cache
+from .compilation import Compilation, StandIn, Workspace, ignore_dsl_environment
+from .errors import BuildError
+from .manifest import Variant
+from .output import BuiltKernel, built_files, remove_folder, write_folder
+from .sources import Sources, snapshot
+from .toolchain import CUDA_12, Toolchain
+from .workers import Task, run_tasks
+
+
+@dataclass(frozen=True)
+class Options:
+    sources: Path
+    output: Path
+    cache: Path
+    jobs: int
+    with_ptx: bool = False
+    with_stand_ins: bool = False
+    toolchain: Toolchain = CUDA_12
+
+
+def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
+    """Compiles what the cache lacks. The output is untouched unless every variant succeeds."""
+    start = time.monotonic()
+    stand_in_folder = options.output / "stand_ins"
+    for folder in (options.output, stand_in_folder):
+        built_files(folder)  # refuses another program's index.json before the long part
+    ignore_dsl_environment()
+    with snapshot(options.sources) as sources:
+        workspace = Workspace(sources, Cache(options.cache), options.toolchain)
+        compilations = []
+        for variant in variants:
+            with _blame(variant, sources):
+                compilations.append(Compilation(variant, workspace))
+        kernels = _compile("kernels", compilations, options.jobs, sources)
+        if options.with_stand_ins:
+            steps = [StandIn(k, workspace) for k in kernels if k.variant.arch == "sm_80"]
+            stand_ins = _compile("stand-ins", steps, options.jobs, sources)
+
+    versions = {name: version for c in compilations for name, version in c.versions.items()}
+    header = {
+        "toolchain": {"cuda": options.toolchain.cuda, **dict(sorted(versions.items()))},
+        "oldest_driver": options.toolchain.oldest_driver,
+    }
+    write_folder(options.output, kernels, header, options.with_ptx)
+    if options.with_stand_ins:
+        write_folder(stand_in_folder, stand_ins, header, options.with_ptx)
+    else:
+        remove_folder(stand_in_folder)
+    for kernel in kernels:
+        if kernel.facts.spill_bytes:
+            _report(f"spills: {kernel.variant.name}: {kernel.facts.spill_bytes} bytes a thread")
+    megabytes = sum(len(kernel.cubin) for kernel in kernels) / 1e6
+    seconds = time.monotonic() - start
+    _report(
+        f"wrote {len(kernels)} cubins, {megabytes:.2f} MB, to {options.output} in {seconds:.1f} s"
+    )
+    return kernels
+
+
+def _compile(
+    title: str, steps: Sequence[Compilation] | Sequence[StandIn], jobs: int, sources: Sources
+) -> list[BuiltKernel]:
+    built: dict[str, BuiltKernel] = {}
+    missing: dict[str, Compilation | StandIn] = {}
+    for step in steps:
+        with _blame(step.variant, sources):
+            if kernel := step.result():
+                built[step.variant.name] = kernel
+            else:
+                step.prepare()
+                missing[step.variant.name] = step
+    _report(f"{title}: {len(built)} cached, {len(missing)} to compile")
+    tasks = [Task(name, step.compile) for name, step in missing.items()]
+    failures = []
+    for count, outcome in enumerate(run_tasks(tasks, jobs), start=1):
+        step, log = missing[outcome.name], sources.with_original_paths(outcome.log)
+        progress = f"[{count:{len(str(len(tasks)))}}/{len(tasks)}] {outcome.name}"
+        if not outcome.succeeded:
+            _report(f"{progress}: failed")
+            failures.append(f"{outcome.name}: {log}")
+            continue
+        with _blame(step.variant, sources):
+            if not (kernel := step.result()):
+                raise BuildError("its cache entry was removed during the build: build again")
+        built[outcome.name] = kernel
+        _report(f"{progress}: {_resources(kernel)}, {outcome.seconds:.1f} s")
+        if log:
+            _report(log)
+    if failures:
+        raise BuildError("\n\n".join(failures))
+    return [built[step.variant.name] for step in steps]
+
+
+def _resources(kernel: BuiltKernel) -> str:
+    facts = kernel.facts
+    shared_bytes = kernel.description.declaration.shared_bytes + facts.static_shared_bytes
+    spills = f", {facts.spill_bytes} bytes spilled" if facts.spill_bytes else ""
+    return f"{facts.registers} registers{spills}, {shared_bytes / 1024:.0f} KiB shared"
+
+
+@contextmanager
+def _blame(variant: Variant, sources: Sources) -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        raise BuildError(sources.with_original_paths(f"{variant.name}: {error}")) from None
+
+
+def _report(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

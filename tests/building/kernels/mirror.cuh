@@ -1,0 +1,1 @@
+__device__ inline int mirror(int index) { return kLength - 1 - index; }
