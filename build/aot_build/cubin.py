@@ -15,6 +15,8 @@ _KPARAM_INFO = 0x17
 _REGCOUNT = 0x2F
 _CUDA_API_VERSION = 0x37
 _SIZED_FORMAT = 4  # such a record's 16-bit field is the length of the bytes that follow
+# From sm_90 on, a kernel's shared section includes the driver's share, which is outside the limit.
+_RESERVED_SHARED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,13 @@ def read_cubin(cubin: bytes) -> CubinFacts:
 
     [(version,)] = unpack(_CUDA_API_VERSION, "<I")
     shared = sections.get(f".nv.shared.{symbol}")
+    reserved = _RESERVED_SHARED_BYTES if ".nv.shared.reserved.0" in sections else 0
     return CubinFacts(
         symbol=symbol,
         # Each is an ordinal and a word whose top 14 bits are the size.
         parameter_bytes=[word >> 18 for _, word in sorted(unpack(_KPARAM_INFO, "<4xH2xI"))],
         registers=max(count for (count,) in unpack(_REGCOUNT, "<4xI")),
-        static_shared_bytes=shared["sh_size"] if shared else 0,
+        static_shared_bytes=max(0, shared["sh_size"] - reserved) if shared else 0,
         spill_bytes=max(size for (size,) in unpack(_MIN_STACK_SIZE, "<4xI")),
         cuda=f"{version // 10}.{version % 10}",
     )

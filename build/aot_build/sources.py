@@ -68,10 +68,10 @@ class Sources:
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 imported = [a.name for a in node.names]
                 names = imported if isinstance(node, ast.Import) else [node.module or ""]
-                if any(name.partition(".")[0] == "kernels" for name in names):
+                if any(name.partition(".")[0] in ("kernels", "aot_attention") for name in names):
                     raise BuildError(
-                        f"{path}:{node.lineno}: import other kernel modules relatively, "
-                        "so that the cache can follow them"
+                        f"{path}:{node.lineno}: the cache cannot follow this import. Import other "
+                        "kernel modules relatively, and nothing from the runtime."
                     )
 
     def _includes(self, path: Path, text: bytes) -> Iterator[Path]:
