@@ -1,0 +1,23 @@
+"""What each function means, in NumPy and float64.
+
+The functions take the public functions' arguments, with host arrays (of ml_dtypes types too) or
+`DeviceArray`s, and return new float64 arrays. They change no argument. Those that only say how a
+GPU should work or where it should write (`pack_gqa`, `num_splits`, `max_seqlen_*`, `out`, `lse`,
+`workspace`, `stream`) are accepted, so that one argument list serves both, and change no result.
+"""
+
+from ._cache import append_kv
+from ._decode import attention_with_kvcache, mla_decode
+from ._forward import attention, attention_varlen
+from ._merge import merge_states
+from ._rotary import apply_rotary
+
+__all__ = [
+    "append_kv",
+    "apply_rotary",
+    "attention",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "merge_states",
+    "mla_decode",
+]

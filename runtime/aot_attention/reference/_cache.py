@@ -1,0 +1,64 @@
+"""Writing new keys and values into a cache."""
+
+import numpy as np
+
+from .._api.types import Array, Stream
+from ._arrays import Floats, capacity, floats, host, integers, segments, stretched
+
+_FP8_MAX = 448.0
+_FP8_SIGNIFICANT_BITS = 4
+_FP8_LEAST_STEP_EXPONENT = -9
+
+
+def append_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    *,
+    cache_seqlens: Array,
+    cu_seqlens: Array | None = None,
+    page_table: Array | None = None,
+    cache_batch_idx: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    stream: Stream | None = None,
+) -> tuple[Floats, Floats]:
+    """What `aot_attention.append_kv` leaves in the caches, as float64 copies."""
+    table = None if page_table is None else host(page_table)
+    results = []
+    for name, new, given, scale in (("k", k, k_cache, k_scale), ("v", v, v_cache, v_scale)):
+        cache = floats(f"{name}_cache", given, 4)
+        tokens = floats(name, new, 4 if cu_seqlens is None else 3)
+        if cu_seqlens is None:
+            sequences = list(tokens)
+        else:
+            sequences = [tokens[rows] for rows in segments(cu_seqlens, len(tokens))]
+        batch = len(sequences)
+        starts = integers("cache_seqlens", cache_seqlens, batch)
+        rows = list(range(batch))
+        if cache_batch_idx is not None:
+            rows = integers("cache_batch_idx", cache_batch_idx, batch)
+        scales = stretched(f"{name}_scale", 1 if scale is None else scale, (batch, cache.shape[2]))
+        for sequence, start, row, divisor in zip(sequences, starts, rows, scales, strict=True):
+            if not 0 <= row < len(cache if table is None else table):
+                continue
+            stored = sequence / divisor.astype(np.float32)[:, None]
+            if "float8_e4m3fn" in str(given.dtype):
+                stored = _to_fp8(stored)
+            for position, token in enumerate(stored, start):
+                if 0 <= position < capacity(cache, table):
+                    entry, slot = divmod(position, cache.shape[1])
+                    page = row if table is None else table[row, entry]
+                    if 0 <= page < len(cache):
+                        cache[page, slot] = token
+        results.append(cache)
+    return results[0], results[1]
+
+
+def _to_fp8(values: Floats) -> Floats:
+    """The nearest e4m3 numbers, ties to even, saturating."""
+    values = np.clip(values, -_FP8_MAX, _FP8_MAX)
+    exponent = np.maximum(np.frexp(values)[1] - _FP8_SIGNIFICANT_BITS, _FP8_LEAST_STEP_EXPONENT)
+    rounded: Floats = np.ldexp(np.rint(np.ldexp(values, -exponent)), exponent)
+    return rounded
