@@ -16,9 +16,10 @@ import math
 from typing import NamedTuple
 from unittest import mock
 
-import aot_attention
 import ml_dtypes
 import numpy as np
+
+import aot_attention
 from aot_attention import reference
 from aot_attention.reference import _softmax
 from device_views import DeviceView, poisoned

@@ -3,8 +3,9 @@
 import ctypes
 from types import SimpleNamespace
 
-import aot_attention
 import numpy as np
+
+import aot_attention
 
 _TYPE_CODES = {"bool": 6, "bfloat16": 4, "float8_e4m3fn": 10}
 _KIND_CODES = {"i": 0, "u": 1, "f": 2}

@@ -4,12 +4,13 @@ import inspect
 import itertools
 import math
 
-import aot_attention
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import aot_attention
 from aot_attention import reference
 from checking import FP8, ints, normal, offsets, paged
-from numpy.testing import assert_allclose, assert_array_equal
 
 
 @pytest.fixture

@@ -61,7 +61,8 @@ def gather_pages(cache: Floats, pages: NDArray[Any], start: int, end: int) -> Fl
     if start >= end:
         return np.zeros((0, *cache.shape[2:]))
     entry, row = np.divmod(np.arange(start, end), cache.shape[1])
-    return cache[np.clip(pages[entry], 0, len(cache) - 1), row]
+    keys: Floats = cache[np.clip(pages[entry], 0, len(cache) - 1), row]
+    return keys
 
 
 def capacity(cache: Floats, page_table: NDArray[Any] | None) -> int:

@@ -43,9 +43,10 @@ def append_kv(
         for sequence, start, row, divisor in zip(sequences, starts, rows, scales, strict=True):
             if not 0 <= row < len(cache if table is None else table):
                 continue
-            stored = sequence / divisor.astype(np.float32)[:, None]
+            # In float32, as the kernel divides: that decides which way a near tie rounds.
+            stored = sequence.astype(np.float32) / divisor.astype(np.float32)[:, None]
             if "float8_e4m3fn" in str(given.dtype):
-                stored = _to_fp8(stored)
+                stored = _to_fp8(stored.astype(np.float64))
             for position, token in enumerate(stored, start):
                 if 0 <= position < capacity(cache, table):
                     entry, slot = divmod(position, cache.shape[1])

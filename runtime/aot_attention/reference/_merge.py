@@ -15,5 +15,5 @@ def merge_states(
     lses = floats("lses", lses, outs.ndim - 1)
     weights, lse = normalize(np.moveaxis(lses, 0, -1))
     shares = np.moveaxis(weights, -1, 0).swapaxes(-1, -2)[..., None]
-    empty = np.isneginf(lses).swapaxes(-1, -2)[..., None]
+    empty = np.isneginf(lses.swapaxes(-1, -2)[..., None])
     return (shares * np.where(empty, 0.0, outs)).sum(axis=0), lse

@@ -1,5 +1,7 @@
 """Rotary position embedding."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._api.types import Array, Stream
@@ -26,7 +28,9 @@ def apply_rotary(
     pairs = cos.shape[1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    places = range(len(source)) if cu_seqlens is None else segments(cu_seqlens, len(source))
+    places: Sequence[int | slice] = range(len(source))
+    if cu_seqlens is not None:
+        places = segments(cu_seqlens, len(source))
     result = source.copy()
     for place, offset in zip(places, integers("offsets", offsets, len(places)), strict=True):
         tokens, rotated = source[place], result[place]

@@ -101,7 +101,7 @@ class Softmax:
                 products = dot_products(q[:, :, rows], k).reshape(heads, -1, keys)
                 logits = self._logits(products, offsets, self._slopes[entry], bias)
             weights, lse[:, rows] = normalize(logits, self._sinks[:, None, None])
-            unseen = np.isneginf(logits).reshape(kv_heads, 1, -1, keys).all(axis=2)[..., None]
+            unseen = np.isneginf(logits.reshape(kv_heads, 1, -1, keys, 1).max(axis=2))
             mixed = weighted_sum(weights.reshape(*grouped, -1, keys), np.where(unseen, 0.0, v))
             out[rows] = mixed.reshape(heads, -1, v.shape[-1]).swapaxes(0, 1)
 

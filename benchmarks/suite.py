@@ -1,0 +1,131 @@
+"""The cases of suite.toml, and the work that each stands for."""
+
+import sys
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SUITE = Path(__file__).with_name("suite.toml")
+LATENT, ROTARY = 512, 64
+_ITEM_BYTES = {"bf16": 2, "fp16": 2, "e4m3": 1}
+_DECODE = {"function": "attention_with_kvcache"}
+_VARLEN = {"function": "attention_varlen"}
+_GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
+    "decode": _DECODE,
+    "paged": _DECODE,
+    "fp8_cache": _DECODE,
+    "ragged_decode": _DECODE,
+    "ragged": _VARLEN,
+    "mixed": _VARLEN,
+    "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
+}
+# What no kernel exceeds by much: an H100's rates, to size graphs and pick a unit.
+_NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 800e12, 3200e9
+
+
+class Request(NamedTuple):
+    sq: int
+    sk: int
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    requests: tuple[Request, ...]  # from b, sq and sk; or `requests` of those; or `lengths`
+    h: int
+    hk: int
+    d: int
+    dv: int
+    dtype: str
+    kv_dtype: str
+    function: str = "attention"
+    causal: bool = False
+    window: int = 0  # the keys that a causal query sees, its own included; 0 for all
+    bias: bool = False  # additive, (1, h, sq, sk)
+    page: int = 0  # the size of the cache's shuffled pages; 0 for none
+    sustained: bool = False
+    against: tuple["Case", ...] = ()
+    against_bandwidth: bool = False
+
+    @property
+    def is_packed(self) -> bool:
+        return self.function == "attention_varlen"
+
+    @property
+    def longest(self) -> Request:
+        return Request(*map(max, zip(*self.requests, strict=True)))
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.h * (self.d + self.dv) * sum(map(self._scores, self.requests))
+
+    def _scores(self, request: Request) -> float:
+        sq, sk = request
+        if self.window:
+            return sum(min(seen, self.window) for seen in range(sk - sq + 1, sk + 1))
+        return sq * sk - self.causal * sq * sq / 2
+
+    @property
+    def bytes(self) -> int:
+        queries, keys = map(sum, zip(*self.requests, strict=True))
+        key_width = self.d if self.function == "mla_decode" else self.d + self.dv
+        query_bytes = self.h * (self.d * _ITEM_BYTES[self.dtype] + self.dv * 2)
+        return int(queries * query_bytes + keys * self.hk * key_width * _ITEM_BYTES[self.kv_dtype])
+
+    @property
+    def is_memory_bound(self) -> bool:
+        is_decode = self.function in ("attention_with_kvcache", "mla_decode")
+        return is_decode and self.bytes / _NOMINAL_BANDWIDTH > 2 * self.flops / _NOMINAL_FLOPS
+
+    @property
+    def nominal_seconds(self) -> float:
+        return max(self.flops / _NOMINAL_FLOPS, self.bytes / _NOMINAL_BANDWIDTH)
+
+    @property
+    def label(self) -> str:
+        runs = [(len(list(same)), *request) for request, same in groupby(self.requests)]
+        sizes = " + ".join(f"b={b} sq={sq}" + f" sk={sk}" * (sk != sq) for b, sq, sk in runs)
+        if len(runs) > 2:
+            sizes = f"b={len(self.requests)} sq={min(self.requests).sq}..{self.longest.sq}"
+        widths = self.function != "mla_decode"
+        optional = {
+            f"hk={self.hk}": widths and self.hk != self.h,
+            f"d={self.d}": widths,
+            f"dv={self.dv}": widths and self.dv != self.d,
+            self.dtype: self.dtype != "bf16",
+            f"kv={self.kv_dtype}": self.kv_dtype != self.dtype,
+            "causal": self.causal,
+            f"window={self.window}": self.window,
+            "bias": self.bias,
+            f"page={self.page}": self.page,
+        }
+        return " ".join([sizes, f"h={self.h}", *(text for text, on in optional.items() if on)])
+
+
+def load(path: Path = SUITE) -> list[Case]:
+    groups = tomllib.loads(path.read_text())
+    return [parse(group, entry) for group, entries in groups.items() for entry in entries]
+
+
+def parse(group: str, entry: dict[str, Any]) -> Case:
+    fields = _GROUP_DEFAULTS.get(group, {}) | entry
+    changes = fields.pop("against", ())
+    against = tuple(parse(group, fields | change) for change in changes)
+    if "lengths" in fields:
+        runs = [{"b": 1, "sq": length} for length in fields.pop("lengths")]
+    elif "requests" in fields:
+        runs = fields.pop("requests")
+    else:
+        runs = [{key: fields.pop(key) for key in ("b", "sq", "sk") if key in fields}]
+    requests = tuple(
+        Request(run["sq"], run.get("sk", run["sq"])) for run in runs for _ in range(run["b"])
+    )
+    dtype = fields.get("dtype", "bf16")
+    defaults = {"hk": fields["h"], "dv": fields["d"], "dtype": dtype, "kv_dtype": dtype}
+    return Case(group, requests, **defaults | fields, against=against)
