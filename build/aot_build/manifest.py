@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import math
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -196,6 +197,8 @@ def _scalar(where: str, value: Any) -> Setting:
         raise BuildError(
             f"{where} must be one boolean, number or string, not {value!r}; only axes take lists"
         )
+    if isinstance(value, float) and not math.isfinite(value):
+        raise BuildError(f"{where} must be finite, not {value}")
     return value
 
 

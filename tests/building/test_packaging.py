@@ -1,0 +1,67 @@
+"""What the wheel and the sdist hold."""
+
+import re
+import sys
+import tarfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import aot_attention
+from aot_attention._catalog import Catalog
+from aot_build.toolchain import CUDA_12
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CHECKOUT = Path(__file__).parents[2]
+PACKAGE = Path(aot_attention.__file__).parent
+
+
+@pytest.fixture
+def wheel():
+    installed = list(PACKAGE.parent.glob("aot_attention-*.dist-info"))
+    if not installed:
+        pytest.skip("aot_attention was not installed from a wheel")
+    return metadata.Distribution.at(installed[0])
+
+
+def test_the_whole_toolchain_is_pinned_alike_in_both_lists():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))
+    requires = project["build-system"]["requires"]
+    assert requires == project["dependency-groups"]["toolchain"]
+    pinned = {requirement.partition("==")[0] for requirement in requires}
+    files = (CUDA_12.nvrtc, CUDA_12.ptxas, *CUDA_12.includes)
+    assert {"nvidia-cutlass-dsl", *(distribution for distribution, _ in files)} <= pinned
+
+
+def test_the_sdist_has_the_builds_source_and_none_of_its_output(tmp_path, monkeypatch):
+    backend = pytest.importorskip("scikit_build_core.build")
+    monkeypatch.chdir(CHECKOUT)
+    with tarfile.open(tmp_path / backend.build_sdist(str(tmp_path))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {"build/aot_build/__main__.py", "runtime/native/module.cpp", "manifest.toml"} <= names
+    assert [name for name in names if name.endswith((".so", ".cubin", ".pyc"))] == []
+
+
+def test_the_wheel_serves_every_python_and_needs_two_packages(wheel):
+    assert re.search(r"^Tag: cp310-abi3-", wheel.read_text("WHEEL"), re.MULTILINE)
+    assert {re.match(r"[\w-]+", line)[0] for line in wheel.requires if "extra ==" not in line} == {
+        "cuda-bindings",
+        "numpy",
+    }
+
+
+def test_the_wheel_holds_python_one_extension_and_the_indexed_cubins(wheel):
+    files = {
+        str(path.relative_to("aot_attention"))
+        for path in wheel.files
+        if not path.parts[0].endswith(".dist-info") and path.suffix not in (".py", ".pyi", ".pyc")
+    }
+    kernels = Catalog(PACKAGE / "_kernels").kernels
+    cubins = {f"_kernels/{kernel.name}.cubin" for kernel in kernels}
+    assert files == {"py.typed", "_native.abi3.so", "_kernels/index.json", *cubins}
+    assert {kernel.target for kernel in kernels} <= {"sm_80", "sm_90a"}
