@@ -111,3 +111,6 @@ class Operation:
     options: tuple[str, ...]
     scalars: tuple[str, ...]
     plan: Callable[[Call], Plan]
+    # Pairs (written, read) that may be the very same elements. Any other overlap is refused.
+    in_place: tuple[tuple[str, str], ...] = ()
+    positive: tuple[str, ...] = ("softcap",)  # scalars that must be above zero

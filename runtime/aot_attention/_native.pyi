@@ -1,0 +1,49 @@
+"""The extension built from runtime/native. Devices are ordinals and streams are handles."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._dtypes import Layout
+from ._plan import Operation
+
+def run(
+    operation: Operation,
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    stream: Any,
+    /,
+) -> Any:
+    """Runs a call. The tuples line up with the operation's names."""
+
+def connect(
+    describe_operation: Callable[..., Any],
+    describe_type: Callable[..., Any],
+    check_scalar: Callable[..., float],
+    stream_handle: Callable[[Any], int],
+    prepare: Callable[..., Any],
+    /,
+) -> None:
+    """Gives `run` the functions that do its cold work."""
+
+def forget_plans() -> None: ...
+def cached_plans() -> int: ...
+def driver_version() -> int: ...
+def device_count() -> int: ...
+def current_device() -> int: ...
+def device_facts(device: int, /) -> tuple[str, int, int, int, int, int]:
+    """Name, major, minor, multiprocessors, shared bytes a block, and L2 bytes."""
+
+def push_context(device: int, /) -> bool:
+    """Makes the primary context current. True if `pop_context` must follow."""
+
+def pop_context() -> None: ...
+def is_capturing(device: int, stream: int, /) -> bool: ...
+def register_cubin(digest: bytes, name: str, symbol: str, image: bytes, /) -> None: ...
+def load_function(digest: bytes, device: int, shared_bytes: int, /) -> None: ...
+def export_array(owner: object, layout: Layout, device: int, versioned: bool, /) -> Any:
+    """A DLPack capsule that keeps `owner` alive."""
+
+def describe_capsule(name: str, capsule: Any, /) -> Layout: ...
+def retype_capsule(capsule: Any, dtype: int, /) -> Any:
+    """The same capsule, with its dtype changed."""

@@ -1,0 +1,60 @@
+// Reads the arrays of any framework, and exports our own, through DLPack.
+#pragma once
+
+#include "python.h"
+
+#include "driver.h"
+#include "layout.h"
+
+namespace aot {
+
+// What the call path knows about a Python type. Its references are never released.
+struct Producer {
+  enum Role { kArray, kNumber, kView, kDelegate };  // as in aot_attention/_frameworks.py
+  Role role;
+  PyObject* framework;
+  const DLPackExchangeAPI* exchange;  // or null
+  bool tracks_gradients;
+};
+
+const Producer& producer_of(PyObject* object);
+
+// One array of a call.
+struct Array {
+  PyObject* name;
+  PyObject* object = nullptr;  // what the framework exports: the argument, or a view's base
+  const Producer* producer;
+  Ref base;     // of a view
+  Ref capsule;  // keeps the export alive
+  DLDataType view_dtype;
+  Layout layout;
+  int device;
+  bool is_read_only;
+
+  std::string label() const { return std::string(as_text(name)); }
+
+  void open(PyObject* argument_name, PyObject* argument, const Producer& its_producer);
+
+  // Fills in the layout with no ordering between streams. The producer has the exchange API.
+  void borrow();
+
+  // Fills in the layout through __dlpack__. `stream` is the consumer's handle, or None.
+  void import(PyObject* stream, bool stream_is_ordered);
+
+  // The stream that the array's framework is working on. With the exchange API, borrow first.
+  Handle current_stream() const;
+
+ private:
+  void accept(const DLTensor& tensor);
+};
+
+// (shape, strides, dtype, address), with the dtype packed as code | bits << 8 | lanes << 16.
+Ref describe_layout(const Layout& layout);
+uint32_t pack_dtype(DLDataType dtype);
+
+// The module's functions. _native.pyi documents them.
+Ref export_array(PyObject* arguments);
+Ref describe_capsule(PyObject* arguments);
+Ref retype_capsule(PyObject* arguments);
+
+}  // namespace aot

@@ -1,0 +1,99 @@
+// The part of the CUDA driver API that we call. libcuda is opened at first use, never linked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace aot {
+
+using Status = int;
+using Handle = void*;  // a context, stream, library, kernel or function
+
+constexpr int kMaxDevices = 64;
+
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct LaunchAttribute {
+  enum Id : int { kClusterShape = 4, kDependentLaunch = 6 };
+  Id id;
+  alignas(8) uint32_t value[16];
+};
+
+struct LaunchConfig {
+  uint32_t grid[3];
+  uint32_t block[3];
+  uint32_t shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+
+struct Driver {
+  Status (*cuInit)(unsigned);
+  Status (*cuGetErrorName)(Status, const char**);
+  Status (*cuGetErrorString)(Status, const char**);
+  Status (*cuDeviceGetCount)(int*);
+  Status (*cuDeviceGet)(int*, int);
+  Status (*cuDeviceGetName)(char*, int, int);
+  Status (*cuDeviceGetAttribute)(int*, int, int);
+  Status (*cuDevicePrimaryCtxRetain)(Handle*, int);
+  Status (*cuCtxGetCurrent)(Handle*);
+  Status (*cuCtxGetDevice)(int*);
+  Status (*cuCtxPushCurrent_v2)(Handle);
+  Status (*cuCtxPopCurrent_v2)(Handle*);
+  Status (*cuLibraryLoadData)(Handle*, const void*, int*, void**, unsigned, int*, void**, unsigned);
+  Status (*cuLibraryGetKernel)(Handle*, Handle, const char*);
+  Status (*cuKernelGetFunction)(Handle*, Handle);
+  Status (*cuFuncSetAttribute)(Handle, int, int);
+  Status (*cuTensorMapEncodeTiled)(TensorMap*, int type, uint32_t rank, uint64_t base,
+                                   const uint64_t* dims, const uint64_t* strides,
+                                   const uint32_t* box, const uint32_t* steps, int interleave,
+                                   int swizzle, int l2_promotion, int fill);
+  Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**);
+  Status (*cuMemsetD8Async)(uint64_t, unsigned char, size_t, Handle);
+  Status (*cuStreamIsCapturing)(Handle, int*);
+  Status (*cuThreadExchangeStreamCaptureMode)(int*);
+};
+
+// As cuDriverGetVersion counts. It works on drivers too old for driver(), and starts nothing.
+int driver_version();
+
+// The initialised driver.
+const Driver& driver();
+
+[[noreturn]] void fail_in_driver(Status status, const std::string& action);
+
+inline void check(Status status, const char* action) {
+  if (status) fail_in_driver(status, action);
+}
+
+struct DeviceFacts {
+  std::string name;
+  int major, minor, multiprocessors, shared_bytes, l2_bytes;
+};
+
+int device_count();
+int current_device();  // that of the thread's context, or 0 if it has none
+DeviceFacts device_facts(int device);
+bool is_capturing(int device, Handle stream);
+
+// Makes the device's primary context current. If that took a push, pop_context() undoes it.
+bool push_context(int device);
+void pop_context();
+
+class ContextScope {
+ public:
+  explicit ContextScope(int device) : pushed_(push_context(device)) {}
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope() {
+    if (pushed_) pop_context();
+  }
+
+ private:
+  bool pushed_;
+};
+
+}  // namespace aot

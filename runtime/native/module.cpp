@@ -1,0 +1,165 @@
+// aot_attention._native. _native.pyi documents its functions.
+#include "python.h"
+
+#include <cstring>
+#include <exception>
+
+#include "arrays.h"
+#include "call.h"
+#include "failure.h"
+#include "kernels.h"
+
+namespace aot {
+namespace {
+
+PyObject* error_classes[4];  // by Failure::Kind
+
+template <typename Body>
+PyObject* translating_errors(Body body) {
+  try {
+    return body().release();
+  } catch (const PythonError&) {
+  } catch (const Failure& failure) {
+    PyErr_Format(error_classes[failure.kind], "%s", failure.message.c_str());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_Format(error_classes[Failure::kInternal], "%s", error.what());
+  }
+  return nullptr;
+}
+
+template <Ref (*function)(PyObject*)>
+PyObject* exposed(PyObject*, PyObject* arguments) {
+  return translating_errors([=] { return function(arguments); });
+}
+
+PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return translating_errors([=] {
+    if (count != 5 || !hooks.prepare) fail(Failure::kInternal, "use aot_attention._call.run");
+    return run_call(arguments);
+  });
+}
+
+Ref none() { return Ref::share(Py_None); }
+Ref integer(long long value) { return Ref(PyLong_FromLongLong(value)); }
+
+int parse_device(PyObject* arguments) {
+  int device;
+  parse(arguments, "i", &device);
+  return device;
+}
+
+Digest as_digest(PyObject* bytes) {
+  Digest digest;
+  std::string_view given = as_bytes(bytes);
+  if (given.size() != digest.size()) fail(Failure::kInternal, "a SHA-256 digest has 32 bytes");
+  std::memcpy(digest.data(), given.data(), digest.size());
+  return digest;
+}
+
+namespace api {
+
+Ref connect(PyObject* arguments) {
+  parse(arguments, "OOOOO", &hooks.describe_operation, &hooks.describe_type, &hooks.check_scalar,
+        &hooks.stream_handle, &hooks.prepare);
+  Py_INCREF(arguments);
+  return none();
+}
+
+Ref forget_plans(PyObject*) {
+  aot::forget_plans();
+  return none();
+}
+
+Ref cached_plans(PyObject*) { return integer(aot::cached_plans()); }
+Ref driver_version(PyObject*) { return integer(aot::driver_version()); }
+Ref device_count(PyObject*) { return integer(aot::device_count()); }
+Ref current_device(PyObject*) { return integer(aot::current_device()); }
+
+Ref device_facts(PyObject* arguments) {
+  DeviceFacts facts = aot::device_facts(parse_device(arguments));
+  return Ref(Py_BuildValue("siiiii", facts.name.c_str(), facts.major, facts.minor,
+                           facts.multiprocessors, facts.shared_bytes, facts.l2_bytes));
+}
+
+Ref push_context(PyObject* arguments) {
+  return Ref(PyBool_FromLong(aot::push_context(parse_device(arguments))));
+}
+
+Ref pop_context(PyObject*) {
+  aot::pop_context();
+  return none();
+}
+
+Ref is_capturing(PyObject* arguments) {
+  int device;
+  unsigned long long stream;
+  parse(arguments, "iK", &device, &stream);
+  return Ref(PyBool_FromLong(aot::is_capturing(device, reinterpret_cast<Handle>(stream))));
+}
+
+Ref register_cubin(PyObject* arguments) {
+  PyObject *digest_bytes, *image;
+  const char *name, *symbol;
+  parse(arguments, "SssS", &digest_bytes, &name, &symbol, &image);
+  Digest digest = as_digest(digest_bytes);
+  Cubin cubin{name, symbol, std::string(as_bytes(image))};
+  without_gil([&] { aot::register_cubin(digest, std::move(cubin)); });
+  return none();
+}
+
+Ref load_function(PyObject* arguments) {
+  PyObject* digest_bytes;
+  int device;
+  unsigned shared_bytes;
+  parse(arguments, "SiI", &digest_bytes, &device, &shared_bytes);
+  Digest digest = as_digest(digest_bytes);
+  without_gil([&] { aot::load_function(digest, device, shared_bytes); });
+  return none();
+}
+
+using aot::describe_capsule;
+using aot::export_array;
+using aot::retype_capsule;
+
+}  // namespace api
+
+#define EXPOSE(name) {#name, exposed<api::name>, METH_VARARGS, nullptr}
+PyMethodDef methods[] = {
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL, nullptr},
+    EXPOSE(connect),
+    EXPOSE(forget_plans),
+    EXPOSE(cached_plans),
+    EXPOSE(driver_version),
+    EXPOSE(device_count),
+    EXPOSE(current_device),
+    EXPOSE(device_facts),
+    EXPOSE(push_context),
+    EXPOSE(pop_context),
+    EXPOSE(is_capturing),
+    EXPOSE(register_cubin),
+    EXPOSE(load_function),
+    EXPOSE(export_array),
+    EXPOSE(describe_capsule),
+    EXPOSE(retype_capsule),
+    {},
+};
+#undef EXPOSE
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aot_attention._native", nullptr, -1, methods,
+                          nullptr, nullptr, nullptr, nullptr};
+
+Ref create_module() {
+  Ref errors(PyImport_ImportModule("aot_attention._errors"));
+  PyObject** next = error_classes;
+  for (const char* name : {"Error", "InvalidArgument", "Unsupported", "DriverError"}) {
+    *next++ = attribute(errors.get(), name).release();
+  }
+  return Ref(PyModule_Create(&definition));
+}
+
+}  // namespace
+}  // namespace aot
+
+PyMODINIT_FUNC PyInit__native() { return aot::translating_errors(aot::create_module); }
