@@ -41,13 +41,16 @@ class Variant:
 def read_manifest(path: Path) -> list[Variant]:
     """Every variant, in the manifest's order."""
     try:
-        return _expand(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        return _expand(tomllib.loads(text))
     except OSError as error:
         raise BuildError(f"cannot read the manifest {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BuildError(f"{path} is not UTF-8, which TOML requires: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise BuildError(f"{path} is not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = ascii(text.split("\n")[int(place[1]) - 1]) if place else ""  # shows odd spaces
+        raise BuildError(f"{path} is not valid TOML: {error} {line}".rstrip()) from None
     except BuildError as error:
         raise BuildError(f"{path}: {error}") from None
 

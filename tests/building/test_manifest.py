@@ -84,6 +84,7 @@ def test_utf16_is_refused_by_name(read):
         ("format = 1\n[kernels.a]\narch = ['sm_90']", "kernels.a lacks the key 'source'"),
         ("format = 1\n[kernels.a]\nsource = 'a.py'", "kernels.a lacks the key 'arch'"),
         (HEAD + "axes = {", "not valid TOML"),
+        (HEAD + "key =\xa0[]\n", r"(at line 5, column 6) 'key =\xa0[]'"),
         (HEAD + "axis = {}", "unknown key 'axis'; did you mean 'axes'"),
         (HEAD.replace("scan/scan.py", "scan.cu"), "kernels.scan.source must be a Python module"),
         (HEAD.replace("scan/scan.py", "../a.py"), "kernels.scan.source must be a Python module"),
