@@ -8,7 +8,7 @@ from .._errors import Unsupported
 from .._plan import Argument
 from .builder import PlanBuilder, ceil_div
 
-# How kernels/support/runs.py numbers the dtypes.
+# How kernels/support/formats.py numbers the dtypes.
 DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float8_e4m3fn": 3}
 _MAX_BLOCKS = 2**31 - 1
 _DIVISOR_NAMES = [(f"extent_{axis}", f"reciprocal_{axis}", f"shift_{axis}") for axis in (1, 2, 3)]

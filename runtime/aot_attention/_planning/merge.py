@@ -8,8 +8,6 @@ from .checks import check_dtype, exact, required
 from .items import DTYPE_CODES, launch_items
 
 _DTYPES = ("float32", "float16", "bfloat16")
-_SHALLOW, _DEEP = 2, 8  # parts that one thread loads at once
-_MOST_GROUPS = 8  # threads that share the parts of one vector
 # Up to this size, reading empty parts costs less than waiting for the LSEs that say which they are.
 _EAGER_BYTES = 2 << 20
 
@@ -22,9 +20,9 @@ def plan_merge(builder: PlanBuilder, outs: View, lses: View, out: View, lse: Vie
     parts, batch, rows, heads, dim = outs.shape
     if not batch * rows * heads:
         return
-    depth = _SHALLOW if parts <= _SHALLOW else _DEEP
-    kernel = builder.kernel("merge", item_bytes=outs.item_bytes, depth=depth)
-    group_bits = (min(ceil_div(max(parts, 1), depth), _MOST_GROUPS) - 1).bit_length()
+    kernel = builder.kernel("merge", item_bytes=outs.item_bytes, many_parts=parts > 2)
+    groups = ceil_div(max(parts, 1), kernel.size("depth"))  # lanes that could share a vector
+    group_bits = min((groups - 1).bit_length(), kernel.size("most_group_bits"))
     row_bytes = dim * outs.item_bytes
     is_large = parts * batch * rows * heads * row_bytes > _EAGER_BYTES
     arguments = {
@@ -38,7 +36,7 @@ def plan_merge(builder: PlanBuilder, outs: View, lses: View, out: View, lse: Vie
         "out_dtype": DTYPE_CODES[out.dtype],
         "group_bits": group_bits,
         "has_aligned_rows": int(outs.has_aligned_rows),
-        "skips_empty_parts": int(is_large and depth == _DEEP),
+        "skips_empty_parts": int(is_large),
     }
     vectors = max(ceil_div(row_bytes, VECTOR_BYTES), 1)  # a row with no columns still has an LSE
     launch_items(builder, kernel, (batch, rows, heads, vectors), arguments, 1 << group_bits)

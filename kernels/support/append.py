@@ -1,0 +1,154 @@
+"""Writes new keys and values into their caches, dividing by scales and quantising on the way.
+
+An item is 8 columns of one token and head: the key's columns come first, then the value's.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from aot_build.declaration import Declaration, Parameters
+
+from ..common import ptx
+from ..common.parameters import Group, strided
+from .formats import FLOAT8, narrow, quantize, widen
+from .instructions import as_float, await_predecessor, load, select
+from .items import ITEMS, address_in, coordinates, load_entry, thread_number
+from .packed import PACKED, Token, locate
+from .runs import Run, load_run, store_run
+
+THREADS = 256
+LENGTH = 8
+ONE = 0x3F800000  # the bits of 1.0
+
+
+@dataclass(frozen=True)
+class Config:
+    arch: str
+
+
+def _operand(name: str) -> Group:
+    return {
+        **strided(name, "batch", "row", "head", "column"),
+        **strided(f"{name}_cache", "page", "row", "head", "column"),
+        **strided(f"{name}_scales", "batch", "head"),
+        f"{name}_scale": "f32",
+        f"{name}_dim": "i32",
+    }
+
+
+def declare(config: Config) -> Declaration:
+    return Declaration(
+        parameters={
+            **ITEMS,
+            **PACKED,
+            **_operand("k"),
+            **_operand("v"),
+            **strided("cache_seqlens", "batch"),
+            **strided("cache_batch_idx", "batch"),
+            **strided("page_table", "batch", "page"),
+            "cache_batches": "i32",  # rows of the page table, or else pages
+            "capacity": "i32",  # of one sequence
+            "pages": "i32",  # a contiguous cache has one for each batch entry
+            "page_size": "i32",
+            "dtype": "i32",
+            "cache_dtype": "i32",
+            "converts": "i32",  # if not, bits are copied
+        },
+        threads=THREADS,
+        min_blocks=6,
+        waits_for_predecessor=config.arch == "sm_90",
+    )
+
+
+class Slot(NamedTuple):
+    page: Int32
+    row: Int32
+    exists: Boolean
+
+
+class Columns(NamedTuple):
+    """Which columns of one head a thread moves."""
+
+    is_key: Boolean
+    head: Int32
+    first: Int32
+
+
+@cute.jit
+def run(config: Constexpr, p: Parameters) -> None:
+    item = thread_number(THREADS)
+    batch, row, head, vector = coordinates(p, item)
+    key_vectors = (p.k_dim + (LENGTH - 1)) >> 3
+    is_key = vector < key_vectors
+    columns = Columns(is_key, head, select(is_key, vector, vector - key_vectors) * LENGTH)
+    source = _run_in(p, "", columns, p.dtype, batch=batch, row=row)
+    await_predecessor(config.arch)
+    if item < p.items:
+        # The values are in flight while the slot is looked up.
+        words = [Int32(0)] * 4
+        if p.dtype == FLOAT8:
+            words = load_run(source, 1, LENGTH) + words[2:]
+        else:
+            words = load_run(source, 2, LENGTH)
+        token = locate(p, batch, row)
+        slot = _find_slot(p, token)
+        if slot.exists:
+            if p.converts != 0:
+                values = _divided(p, widen(words, p.dtype), token, columns)
+                if p.cache_dtype == FLOAT8:
+                    words = quantize(values, config.arch) + words[2:]
+                else:
+                    words = narrow(values, p.dtype)
+            target = _run_in(p, "_cache", columns, p.cache_dtype, page=slot.page, row=slot.row)
+            if p.cache_dtype == FLOAT8:
+                store_run(target, 1, words[:2])
+            else:
+                store_run(target, 2, words)
+
+
+class _Operand(Parameters):
+    """The parameters of k or of v, as a thread's columns say, under the name x."""
+
+    def __init__(self, p: Parameters, is_key: Boolean) -> None:
+        super().__init__(
+            {
+                name: select(is_key, getattr(p, f"k{name[1:]}"), getattr(p, f"v{name[1:]}"))
+                for name in _operand("x")
+            }
+        )
+
+
+def _run_in(p: Parameters, suffix: str, columns: Columns, dtype: Int32, **place: Int32) -> Run:
+    own, name = _Operand(p, columns.is_key), f"x{suffix}"
+    size = select(dtype == FLOAT8, Int32(1), 2)
+    address = address_in(own, name, size, **place, head=columns.head, column=columns.first)
+    step = getattr(own, f"{name}_column_stride") * Int64(size)
+    return Run(address, step, own.x_dim - columns.first)
+
+
+@cute.jit
+def _find_slot(p: Parameters, token: Token) -> Slot:
+    length = load_entry(p, "cache_seqlens", token.exists, batch=token.sequence)
+    is_mapped = token.exists & (p.cache_batch_idx != 0)
+    mapped = load_entry(p, "cache_batch_idx", is_mapped, batch=token.sequence)
+    page = select(is_mapped, mapped, token.sequence)
+    row = length + token.index  # a sum that wraps is negative
+    exists = token.exists & _within(page, p.cache_batches) & _within(row, p.capacity)
+    if exists & (p.page_table != 0):
+        entry, row = ptx.divide(row, p.page_size)
+        page = load_entry(p, "page_table", batch=page, page=entry)
+        exists = _within(page, p.pages)
+    return Slot(page, row, exists)
+
+
+def _within(index: Int32, count: Int32) -> Boolean:
+    return (index >= 0) & (index < count)
+
+
+def _divided(p: Parameters, values: list[Float32], token: Token, columns: Columns) -> list[Float32]:
+    own = _Operand(p, columns.is_key)
+    entry = address_in(own, "x_scales", 4, batch=token.sequence, head=columns.head)
+    scale = own.x_scale * as_float(load(entry, 4, own.x_scales != 0, ONE)[0])
+    return [ptx.compute("div.rn.f32", Float32, value, scale) for value in values]
