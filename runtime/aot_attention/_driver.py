@@ -38,12 +38,21 @@ def device(ordinal: int) -> Device:
     return found._replace(**_overrides) if _overrides else found
 
 
-def typical_device(architecture: str) -> Device:
-    if architecture not in _TYPICAL:
+def check_ordinal(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**31:
+        raise InvalidArgument(f"device must be a GPU's index, not {value!r}")
+    return int(value)
+
+
+def named_device(name: str | int) -> Device:
+    """A GPU by its index, or a typical card of an architecture, which needs no driver."""
+    if not isinstance(name, str):
+        return device(check_ordinal(name))
+    if name not in _TYPICAL:
         raise InvalidArgument(
-            f"device must be a GPU's index or one of {', '.join(_TYPICAL)}, not {architecture!r}"
+            f"device must be a GPU's index or one of {', '.join(_TYPICAL)}, not {name!r}"
         )
-    return Device(*_TYPICAL[architecture], catalog())
+    return Device(*_TYPICAL[name], catalog())
 
 
 def version_text(version: int) -> str:

@@ -221,6 +221,17 @@ def dlpack_capsule(array: Any, stream: int | None) -> Any:
         return array.__dlpack__(stream=stream)
 
 
+def gpu_of(array: Any) -> int | None:
+    """The GPU that holds an array which we can export, if one does."""
+    if describe_type(type(array))[0] == _DELEGATE:
+        return None
+    try:
+        device_type, ordinal = array.__dlpack_device__()
+    except (AttributeError, ValueError):  # torch's meta tensors raise the second
+        return None
+    return int(ordinal) if device_type in GPU_DEVICE_TYPES else None
+
+
 def peek(name: str, array: Any) -> Layout:
     """The layout of a GPU array, with no work on any stream."""
     framework = describe_type(type(array))[1]

@@ -41,5 +41,5 @@ def widen(codes: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     exponent, mantissa = np.divmod(np.arange(128), 8)
     sizes = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
     sizes[-1] = np.nan
-    table: NDArray[np.float32] = np.concatenate([sizes, -sizes]).astype(np.float32)
-    return table[flat].reshape(codes.shape)
+    values: NDArray[np.float32] = np.concatenate([sizes, -sizes]).astype(np.float32)[flat]
+    return values.reshape(codes.shape)
