@@ -28,6 +28,10 @@ class Sequence(NamedTuple):
     key_start: Int32
     key_length: Int32
 
+    @staticmethod
+    def empty() -> "Sequence":
+        return Sequence(*[Int32(0)] * len(Sequence._fields))
+
 
 def record_address(table: Int64, index: Int32) -> Int64:
     return table + Int64(index + 1) * (RECORD_WORDS * 4)
@@ -36,7 +40,10 @@ def record_address(table: Int64, index: Int32) -> Int64:
 def read_record(table: Int64, index: Int32) -> tuple[Int32, Sequence]:
     """The tiles before the record, and its sequence."""
     address = record_address(table, index)
-    first_tile, *fields = (*ptx.load_vector(address, Int32, 4), *ptx.load_vector(address + 16, Int32, 4))
+    first_tile, *fields = (
+        *ptx.load_vector(address, Int32, 4),
+        *ptx.load_vector(address + 16, Int32, 4),
+    )
     return first_tile, Sequence(*fields)
 
 
@@ -46,7 +53,9 @@ def find_record(parameters: Parameters, tile: Int32, start: Int32) -> Int32:
     reached = Int32(32)
     while reached == 32:
         index = start + cute.arch.lane_idx()
-        address = record_address(parameters.sequence_table, ptx.minimum(index, parameters.records - 1))
+        address = record_address(
+            parameters.sequence_table, ptx.minimum(index, parameters.records - 1)
+        )
         begun = (index < parameters.records) & (ptx.load(address) <= tile)
         reached = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(begun)))
         start += reached - 1
@@ -66,7 +75,10 @@ def read_sequence(parameters: Parameters, batch: Int32) -> Sequence:
     key_start, key_end, key_used = Int32(0), p.key_rows, p.key_rows
     key_batch, padding = batch, Int32(0)
     if p.cu_seqlens_q != 0:
-        query_start, query_end = _entry(p, "cu_seqlens_q", batch), _entry(p, "cu_seqlens_q", batch + 1)
+        query_start, query_end = (
+            _entry(p, "cu_seqlens_q", batch),
+            _entry(p, "cu_seqlens_q", batch + 1),
+        )
     if p.cu_seqlens_k != 0:
         key_start, key_end = _entry(p, "cu_seqlens_k", batch), _entry(p, "cu_seqlens_k", batch + 1)
     if p.seqused_q != 0:
@@ -103,5 +115,4 @@ def read_gap(parameters: Parameters, is_trailing: Boolean) -> Sequence:
     edge = ptx.clamp(edge, 0, parameters.query_rows)
     start = Int32(select_(is_trailing, edge, 0))
     rows = Int32(select_(is_trailing, parameters.query_rows - edge, edge))
-    zero = Int32(0)
-    return Sequence(zero, start, rows, zero, zero, zero, zero)
+    return Sequence.empty()._replace(query_start=start, query_rows=rows)

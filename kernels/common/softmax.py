@@ -103,7 +103,9 @@ class Softmax(Traced):
     def _exponentiate(self, rows: cute.Tensor, scale: Float32) -> None:
         multiplier = scale * LOG2_E
         for r in THREAD_ROWS:
-            weights = cute.math.exp2(rows[r, None].load() * multiplier + self._offset[r], fastmath=True)
+            weights = cute.math.exp2(
+                rows[r, None].load() * multiplier + self._offset[r], fastmath=True
+            )
             self._total[r] = weights.reduce(cute.ReductionOp.ADD, self._total[r], 0)
             rows[r, None].store(weights)
 

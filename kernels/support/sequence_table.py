@@ -48,7 +48,7 @@ def run(config: Constexpr, parameters: Parameters) -> None:
     earlier_tiles, base = Int32(0), Int32(0)
     while base < p.records:
         index = base + thread
-        sequence = Sequence(*[Int32(0)] * len(Sequence._fields))
+        sequence = Sequence.empty()
         if index < p.sequences:
             sequence = read_sequence(p, index)
         elif index < p.records:

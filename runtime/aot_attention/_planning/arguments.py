@@ -26,7 +26,10 @@ def strided(name: str, view: View | None, *axes: str) -> dict[str, Argument]:
 _NO_FACTORS = {
     key: value
     for name in "qkv"
-    for key, value in {f"{name}_scale": 1.0, **strided(f"{name}_scales", None, "batch", "head")}.items()
+    for key, value in {
+        f"{name}_scale": 1.0,
+        **strided(f"{name}_scales", None, "batch", "head"),
+    }.items()
 }
 
 

@@ -49,7 +49,9 @@ def broadcast(builder: PlanBuilder, name: str, shape: tuple[int, ...], *dtypes: 
         return None
     check_dtype(name, view, *dtypes)
     missing = len(shape) - len(view.shape)
-    if missing < 0 or any(n not in (1, m) for n, m in zip(view.shape, shape[missing:], strict=True)):
+    if missing < 0 or any(
+        n not in (1, m) for n, m in zip(view.shape, shape[missing:], strict=True)
+    ):
         raise InvalidArgument(f"{name} has shape {view.shape}, which does not broadcast to {shape}")
     return view._replace(shape=shape, strides=(0,) * missing + view.strides)
 

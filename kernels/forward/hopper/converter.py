@@ -1,0 +1,95 @@
+"""The two warps that rewrite FP8 blocks between their load and their product."""
+
+from collections.abc import Callable
+
+from cutlass import Constexpr, Int32, const_expr, cute, select_
+
+from ...common import ptx
+from ...common.formats import widen_fp8
+from .layout import CONVERTER_WARPS, Buffer, Config, Shared
+from .tile import await_tile
+
+
+@cute.jit
+def convert_blocks(config: Constexpr, shared: Shared, warp: Int32) -> None:
+    number, item = Int32(0), Int32(0)
+    blocks = await_tile(shared, number)
+    while blocks > 0:
+        end = item + blocks
+        while item < end:
+            if const_expr(config.fp8_cache):
+                _convert(config, _widen, shared.k_loaded, shared.k, item, warp)
+                _convert(config, _widen, shared.v_loaded, shared.v, item, warp)
+            else:
+                _convert(config, _transpose, shared.v_loaded, shared.v, item, warp)
+            item += 1
+        number += 1
+        blocks = await_tile(shared, number)
+
+
+def _convert(
+    config: Config,
+    rewrite: Callable[[Config, Buffer, Buffer, Int32, Int32], None],
+    source: Buffer,
+    target: Buffer,
+    item: Int32,
+    warp: Int32,
+) -> None:
+    source.ring.wait_full(item)
+    target.ring.wait_empty(item)
+    rewrite(config, source, target, item, warp)
+    ptx.fence_async_proxy()
+    target.ring.publish(item)
+    source.ring.release(item)
+
+
+@cute.jit
+def _widen(config: Constexpr, source: Buffer, target: Buffer, item: Int32, warp: Int32) -> None:
+    """To the query's dtype. A lane takes a row, so the swizzle spreads lanes over the banks."""
+    row = warp * 32 + cute.arch.lane_idx()
+    while row < config.tile_keys:
+        _widen_row(config, source, target, item, row)
+        row += CONVERTER_WARPS * 32
+    cute.arch.sync_warp()
+
+
+def _widen_row(config: Config, source: Buffer, target: Buffer, item: Int32, row: Int32) -> None:
+    read, write = source.slot_address(item), target.slot_address(item)
+    for byte in range(0, source.tile.row_bytes, 16):
+        narrow = ptx.load_vector(read + source.tile.offset(row, byte), Int32, 4)
+        wide = [pair for word in narrow for pair in widen_fp8(config.dtype, word)]
+        ptx.store(write + target.tile.offset(row, 2 * byte), *wide[:4])
+        ptx.store(write + target.tile.offset(row, 2 * byte + 16), *wide[4:])
+
+
+@cute.jit
+def _transpose(config: Constexpr, source: Buffer, target: Buffer, item: Int32, warp: Int32) -> None:
+    key = warp * 32
+    while key < config.tile_keys:
+        _transpose_keys(config, source, target, item, key)
+        key += CONVERTER_WARPS * 32
+
+
+def _transpose_keys(
+    config: Config, source: Buffer, target: Buffer, item: Int32, key: Int32
+) -> None:
+    """32 keys of V, into the order of keys that `pack_as_operand` gives the weights.
+
+    A transposing load gives lane 4g + t dims 2g and 2g + 1 of keys 2t and 2t + 1. Two of them make
+    one word for each dim. The upper half of the lanes stores its odd dim first, or rows 0 and 8 of
+    one matrix would share their banks.
+    """
+    lane = cute.arch.lane_idx()
+    first = Int32(select_(lane < 16, 0x6420, 0x7531))
+    selectors = (first, first ^ 0x1111)
+    dim = 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
+    read = source.slot_address(item)
+    write = target.slot_address(item) + target.tile.offset(dim, key + (lane >> 4) * 16)
+    for base in range(0, config.value_dim, 64):
+        dims = range(base, base + 64, 16)
+        addresses = [read + source.tile.offset(key + lane, byte) for byte in dims]
+        loaded = [ptx.load_matrices(address, 4, transpose=True) for address in addresses]
+        for byte, words in zip(dims, loaded, strict=True):
+            halves = (words[:2], words[2:])
+            regrouped = [ptx.permute_bytes(*half, pick) for half in halves for pick in selectors]
+            ptx.store_matrices(write + byte * target.tile.span, regrouped)

@@ -1,0 +1,145 @@
+"""A variant's settings, and what they put where in shared memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass import Int32
+
+from aot_build.declaration import Traced
+
+from ...common import wgmma
+from ...common.formats import ELEMENT_BYTES, FP8, Dtype
+from ...common.pipeline import Ring
+from ...common.tma import SharedTile
+
+SHARED_LIMIT = 227 * 1024
+CONVERTER_WARPS = 2
+# The scheduler can be two tiles ahead of the consumers and writing a third.
+RECORD_SLOTS = 4
+RECORD_BYTES = 80
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Dtype
+    head_dim: int
+    value_dim: int
+    tile_rows: int
+    tile_keys: int
+    causal: bool = False  # the tiles suit a mask; every variant computes any mask
+    modifiers: bool = False  # softcap, ALiBi and bias
+    kv_dtype: Literal["", "float8_e4m3fn"] = ""  # if it is not the query's
+    stages: int = 2
+    query_stages: int = 2
+    take_turns: bool = True
+
+    def __post_init__(self) -> None:
+        rules = {
+            "tile_rows must be 128 or 192": self.tile_rows in (128, 192),
+            "tile_keys must be a multiple of 16, and of 64 with FP8 or modifiers, up to 256": (
+                0 < self.tile_keys <= 256
+                and self.tile_keys % (64 if self.converts or self.modifiers else 16) == 0
+            ),
+            "head_dim and value_dim must be multiples of 32, and of 64 with FP8, up to 256": all(
+                0 < dim <= 256 and dim % (64 if self.converts else 32) == 0
+                for dim in (self.head_dim, self.value_dim)
+            ),
+            "stages must be at least 2": self.stages >= 2,
+            "query_stages must be 1 or 2": self.query_stages in (1, 2),
+            "kv_dtype needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == FP8
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_dtype == FP8
+
+    @property
+    def converts(self) -> bool:
+        """Whether values are rewritten between their load and their product."""
+        return self.is_fp8 or self.fp8_cache
+
+    @property
+    def out_dtype(self) -> str:
+        return "bfloat16" if self.is_fp8 else self.dtype
+
+    @property
+    def consumers(self) -> int:
+        return self.tile_rows // wgmma.ROWS
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.consumers * 4
+
+
+class Buffer(Traced):
+    """A ring of tiles. Its addresses are plain offsets when `base` is 0, to size the layout."""
+
+    def __init__(self, tile: SharedTile, address: Int32, ring: Ring) -> None:
+        self.tile, self.address, self.ring = tile, address, ring
+
+    def slot_address(self, item: Int32) -> Int32:
+        return self.address + self.ring.slot(item) * self.tile.size
+
+
+class Shared(Traced):
+    """Tiles first, since swizzling needs them on 1024-byte boundaries; then the small things."""
+
+    def __init__(self, config: Config, base: Int32 | int) -> None:
+        self._base, self.size = base, 0
+        self.rings: list[tuple[Ring, int, int]] = []  # with their filling and releasing warps
+        element, keys, warps = ELEMENT_BYTES[config.dtype], config.tile_keys, config.consumer_warps
+        converted = CONVERTER_WARPS
+
+        q_tile = SharedTile(config.tile_rows, config.head_dim * element)
+        k_tile = SharedTile(keys, config.head_dim * element)
+        v_tile = SharedTile(keys, config.value_dim * element)
+        if config.is_fp8:  # FP8 products need V with its keys innermost
+            v_tile = SharedTile(config.value_dim, keys)
+        wanted = {
+            "q": (q_tile, config.query_stages, 1, warps),
+            "k": (k_tile, config.stages, converted if config.fp8_cache else 1, warps),
+            "v": (v_tile, config.stages, converted if config.converts else 1, warps),
+        }
+        if config.fp8_cache:
+            wanted["k_loaded"] = (SharedTile(keys, config.head_dim), 1, 1, converted)
+        if config.converts:
+            stages = 1 if config.fp8_cache else config.stages
+            wanted["v_loaded"] = (SharedTile(keys, config.value_dim), stages, 1, converted)
+        if config.modifiers:  # a float32 bias takes both stages at once
+            wanted["bias"] = (SharedTile(config.tile_rows, keys * 2), 2, 1, warps)
+        addresses = {name: self._take(tile.size * n) for name, (tile, n, _, _) in wanted.items()}
+
+        # Each consumer warp transposes its output through 8 rows of this many 16-byte chunks.
+        self.store_chunks = 4 if self.size + warps * 512 + 1024 <= SHARED_LIMIT else 2
+        self.store_scratch = self._take(warps * self.store_chunks * 128)
+        self.records = self._take(RECORD_SLOTS * RECORD_BYTES)
+        # Nothing releases a record: waiting for Q's buffer keeps the scheduler from overtaking.
+        self.record_ring = self._ring(RECORD_SLOTS, 1, 1)
+        self.tile_wanted = self._ring(1, 1, 1)  # the loader releases it near the end of a tile
+        buffers = {
+            name: Buffer(tile, addresses[name], self._ring(stages, filling, releasing))
+            for name, (tile, stages, filling, releasing) in wanted.items()
+        }
+        self.q, self.k, self.v = buffers["q"], buffers["k"], buffers["v"]
+        self.k_loaded, self.v_loaded = (
+            buffers.get("k_loaded", self.k),
+            buffers.get("v_loaded", self.v),
+        )
+        if config.modifiers:
+            self.bias = buffers["bias"]
+
+    def _take(self, size: int) -> Int32:
+        self.size += size
+        return self._base + (self.size - size)
+
+    def _ring(self, stages: int, filling_warps: int, releasing_warps: int) -> Ring:
+        ring = Ring(self._take(Ring.barrier_bytes(stages)), stages)
+        self.rings.append((ring, filling_warps, releasing_warps))
+        return ring

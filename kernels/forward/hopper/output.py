@@ -1,0 +1,119 @@
+"""Normalises a tile's output and stores it, with its LSE. Each warp stores its own rows."""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, select_
+
+from aot_build.declaration import Parameters
+
+from ...common import ptx
+from ...common.formats import pack_pair
+from ...common.fragments import THREAD_ROWS, by_rows, column_offset, first_column, row_length
+from ...common.softmax import Softmax, add_sink
+from .layout import Config, Shared
+from .rows import Rows
+from .tile import Tile
+
+
+class FinishedRow(NamedTuple):
+    index: Int64  # of its first element in out
+    is_stored: Boolean
+    saw_keys: Boolean
+    factor: Float32
+
+
+@cute.jit
+def finish_row(
+    p: Parameters, tile: Tile, rows: Rows, r: Constexpr, softmax: Softmax, scale: Float32
+) -> FinishedRow:
+    """Stores the LSE. None of this needs the output, so it runs while the last product does."""
+    total, lse = softmax.finish(r, scale)
+    token, head = rows.tokens[r], rows.head(r)
+    is_stored = (token < tile.tokens) & (head < tile.heads)
+    saw_keys = (token < tile.used_tokens) & ~(total == 0.0)
+    lse = Float32(select_(saw_keys, lse, -Float32.inf))
+    factor = tile.out_scale * ptx.reciprocal(total)
+    row, head = Int64(tile.first_row + token), Int64(tile.first_head + head)
+    if (p.sinks != 0) & (tile.split == 0) & is_stored:
+        share, lse = add_sink(lse, ptx.load(p.sinks + head * p.sinks_head_stride * 4, Float32))
+        factor *= share
+    if p.lse != 0:
+        place = Int64(tile.split) * p.lse_split_stride + Int64(tile.batch) * p.lse_batch_stride
+        place += head * p.lse_head_stride + row * p.lse_row_stride
+        ptx.store(p.lse + place * 4, lse, where=is_stored & (first_column() == 0))
+    index = Int64(tile.split) * p.out_split_stride + Int64(tile.batch) * p.out_batch_stride
+    index += row * p.out_row_stride + head * p.out_head_stride
+    return FinishedRow(index, is_stored, saw_keys, factor)
+
+
+@cute.jit
+def store_output(
+    config: Constexpr,
+    p: Parameters,
+    shared: Shared,
+    warp: Int32,
+    finished: tuple[FinishedRow, FinishedRow],
+    output: cute.Tensor,
+) -> None:
+    rows = by_rows(output)
+    for r in THREAD_ROWS:
+        rows[r, None].store(rows[r, None].load() * finished[r].factor)
+    if cute.arch.vote_any_sync(_is_blank(finished[0]) | _is_blank(finished[1])):
+        _clear_blank_rows(finished, rows)
+    if p.splits == 1:
+        _store_rounded(config, p, shared, warp, finished, rows)
+    else:
+        _store_partial(p, finished, rows)
+
+
+def _is_blank(row: FinishedRow) -> Boolean:
+    return row.is_stored & ~row.saw_keys
+
+
+def _clear_blank_rows(finished: tuple[FinishedRow, ...], rows: cute.Tensor) -> None:
+    for r in THREAD_ROWS:
+        for i in range(row_length(rows)):
+            rows[r, i] = Float32(select_(finished[r].saw_keys, rows[r, i], Float32(0.0)))
+
+
+def _store_rounded(
+    config: Config,
+    p: Parameters,
+    shared: Shared,
+    warp: Int32,
+    finished: tuple[FinishedRow, ...],
+    rows: cute.Tensor,
+) -> None:
+    """A trip through the warp's scratch turns a lane's scattered pairs into one run of a row."""
+    chunks, lane = shared.store_chunks, cute.arch.lane_idx()
+    scratch = shared.store_scratch + warp * (chunks * 128)
+
+    def place(row: Int32, byte: Int32) -> Int32:
+        start = row * (chunks * 16)
+        return scratch + start + (byte ^ ((start >> 3) & (chunks * 16 - 16)))
+
+    own_byte = (lane & 3) * (chunks * 4)
+    write, read = place(lane & 7, ((lane >> 3) & (chunks - 1)) * 16), place(lane >> 2, own_byte)
+    for r in THREAD_ROWS:
+        pairs = range(0, row_length(rows), 2)
+        words = [pack_pair(config.out_dtype, rows[r, i], rows[r, i + 1]) for i in pairs]
+        runs = []
+        for first in range(0, len(words), chunks):
+            ptx.store_matrices(write, words[first : first + chunks])
+            cute.arch.sync_warp()
+            runs.append(ptx.load_vector(read, Int32, chunks))
+            cute.arch.sync_warp()
+        address = p.out + finished[r].index * 2 + Int64(own_byte)
+        room = Int32(select_(finished[r].is_stored, p.out_dim * 2 - own_byte, 0))
+        for index, run in enumerate(runs):
+            byte = index * chunks * 16
+            ptx.store(address + byte, *run, where=room > byte)
+
+
+def _store_partial(p: Parameters, finished: tuple[FinishedRow, ...], rows: cute.Tensor) -> None:
+    for r in THREAD_ROWS:
+        address = p.out + (finished[r].index + Int64(first_column())) * 4
+        room = Int32(select_(finished[r].is_stored, p.out_dim, 0))
+        for i in range(0, row_length(rows), 2):
+            column = column_offset(i)
+            ptx.store(address + column * 4, rows[r, i], rows[r, i + 1], where=room > column)

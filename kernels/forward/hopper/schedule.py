@@ -1,0 +1,300 @@
+"""The Hopper forward pass: a persistent block of one producer and two or three consumer warpgroups.
+
+In the producer warpgroup, warp 0 chooses tiles and loads Q, warp 1 loads K, V and bias, and for FP8
+warps 2 and 3 convert. Each consumer owns 64 rows of the tile. It runs one block's softmax while the
+tensor cores multiply the previous block's weights by V, and stores a tile while they score the next
+tile's first block. Consumers take turns to issue products, so the tensor cores never run dry.
+
+Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
+"""
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, const_expr, cute, select_
+
+from aot_build.declaration import Declaration, Parameters, Traced
+
+from ...common import ptx, tma, wgmma
+from ...common.formats import ELEMENT_BYTES, ELEMENT_TYPES
+from ...common.fragments import THREAD_ROWS, by_rows, pack_as_operand, scale_rows
+from ...common.mask import end_of_visible, first_visible, keep_columns
+from ...common.ordering import ORDER
+from ...common.parameters import MASK, OUTPUT, PAGING, SCALES, TILING, Group, strided
+from ...common.softmax import FP8_WEIGHTS, SIXTEEN_BIT_WEIGHTS, Softmax
+from . import carry, modifiers
+from .converter import convert_blocks
+from .layout import Config, Shared
+from .loader import load_blocks
+from .output import finish_row, store_output
+from .rows import Rows
+from .scheduler import schedule_tiles
+from .tile import await_tile, read_tile, uniform
+
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's, by consumers
+_TURN_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index
+
+
+def declare(config: Config) -> Declaration:
+    parameters: Group = {
+        "q_map": "tensor_map",  # (dim, head, row, batch); a box is pack heads by tile_tokens
+        "k_map": "tensor_map",  # (dim, row, head, end, batch or page): see tma.clipped_rows
+        "v_map": "tensor_map",
+        "piece_rows": "i32",  # in a box of a paged cache
+        "key_alignment": "i32",  # of a tile's first key: a power of two
+        **TILING,
+        **ORDER,
+        **MASK,
+        **SCALES,
+        **PAGING,
+        **OUTPUT,
+    }
+    if config.modifiers:
+        parameters |= {
+            "bias_map": "tensor_map",  # (key, head, row, batch)
+            "bias_bytes": "i32",
+            "bias_key_mask": "i32",  # 0 if the bias is the same for all keys
+            "softcap": "f32",
+            **strided("alibi_slopes", "batch", "head"),
+        }
+    if config.is_fp8:
+        parameters |= {"carry": "address", "stretch_keys": "i32"}
+    shared = Shared(config, base=0)
+    return Declaration(
+        parameters=parameters,
+        threads=(1 + config.consumers) * wgmma.THREADS,
+        shared_bytes=shared.size,
+        waits_for_predecessor=True,
+        facts={
+            "q_span": shared.q.tile.span,
+            "k_span": shared.k_loaded.tile.span,
+            "v_span": shared.v_loaded.tile.span,
+            "carry_bytes": carry.carry_bytes(config),
+        },
+    )
+
+
+@cute.jit
+def run(config: Constexpr, p: Parameters) -> None:
+    # Left as a symbol, the base is read from a slow special register again in every loop.
+    shared = Shared(config, uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())))
+    warp = uniform(cute.arch.warp_idx())
+    if warp == 0:
+        with cute.arch.elect_one():
+            for ring, filling_warps, releasing_warps in shared.rings:
+                ring.initialize(filling_warps, releasing_warps)
+    if warp == 1:
+        for tensor_map in (p.q_map, p.k_map, p.v_map):
+            tma.prefetch_descriptor(tensor_map)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.barrier()
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+
+    producer_registers, consumer_registers = _REGISTERS[config.consumers]
+    if warp < 4:
+        cute.arch.setmaxregister_decrease(producer_registers)
+        if warp == 0:
+            schedule_tiles(config, p, shared)
+        elif warp == 1:
+            load_blocks(config, p, shared)
+        elif const_expr(config.converts):
+            convert_blocks(config, shared, warp - 2)
+    else:
+        cute.arch.setmaxregister_increase(consumer_registers)
+        Consumer(config, p, shared, warp - 4).run()
+
+
+class Consumer(Traced):
+    """`number` counts the block's tiles, and `item` its blocks of keys over all tiles."""
+
+    def __init__(self, config: Config, p: Parameters, shared: Shared, warp: Int32) -> None:
+        self.config, self.p, self.shared = config, p, shared
+        self.group = warp >> 2
+        self.rows = Rows(p, warp)
+        self.softmax = Softmax(FP8_WEIGHTS if config.is_fp8 else SIXTEEN_BIT_WEIGHTS)
+        self.slopes = cute.make_rmem_tensor(2, Float32)
+        element = ELEMENT_TYPES[config.dtype]
+        self.qk = wgmma.Product(element, config.tile_keys)
+        self.pv = wgmma.Product(
+            element, config.value_dim, a_in_registers=True, transposed=not config.is_fp8
+        )
+        self.q = self.qk.shared_a(shared.q.address, shared.q.tile, config.query_stages)
+        self.k = self.qk.shared_b(shared.k.address, shared.k.tile, config.stages)
+        self.v = self.pv.shared_b(shared.v.address, shared.v.tile, config.stages)
+        words = config.tile_keys * ELEMENT_BYTES[config.dtype] // 8
+        self.weights = cute.make_rmem_tensor(words, Int32)
+
+    @cute.jit
+    def run(self) -> None:
+        config, p, shared = self.config, self.p, self.shared
+        output = self.pv.result
+        number, item = Int32(0), Int32(0)
+        self.slopes.fill(0.0)
+        self.softmax.rescale.fill(1.0)
+        if self.group == config.consumers - 1:
+            self.pass_turn()
+        blocks = self.open_tile(number, item)
+        self.take_turn()
+        self.start_scores(number, item)
+        self.pass_turn()
+        wgmma.wait(0)
+
+        while blocks > 0:
+            # The tile's last block of keys, which it takes first, has been scored.
+            tile = read_tile(shared, number)
+            first_key = uniform(tile.first_key)
+            key = first_key + (blocks - 1) * config.tile_keys
+            # This warp needs no mask on a block that starts from clear_first to clear_last.
+            clear_first = uniform(first_visible(p, tile.position + self.rows.last_token))
+            clear_end = end_of_visible(p, tile.position + self.rows.first_token, tile.key_end)
+            clear = (clear_first, uniform(clear_end) - config.tile_keys)
+            scale = tile.scale
+            if const_expr(config.modifiers):
+                modifiers.read_slopes(p, tile, self.rows, self.slopes)
+                scale = Float32(1.0)
+            self.release_keys(number, item, key == first_key)
+            self.adjust_scores(number, item, key, clear)
+            self.softmax.begin(by_rows(self.qk.result), scale)
+            self.round_weights()
+            output.fill(0.0)
+
+            if const_expr(config.is_fp8):
+                has_carry = key - first_key > p.stretch_keys
+                top = key
+                while key > first_key:
+                    stop = ptx.maximum(key - p.stretch_keys, first_key)
+                    was_carried = key != top
+                    key, item = self.take_blocks(number, item, key, stop, first_key, clear, scale)
+                    if key > first_key:
+                        if was_carried:
+                            carry.take_back(config, p, self.softmax, scale, output)
+                        carry.put_aside(config, p, self.softmax, output)
+            else:
+                key, item = self.take_blocks(number, item, key, first_key, first_key, clear, scale)
+
+            # The last weights go first, so that this tile is stored while the next is scored.
+            shared.v.ring.wait_full(item)
+            self.take_turn()
+            self.start_output(item)
+            blocks = self.open_tile(number + 1, item + 1)
+            self.start_scores(number + 1, item + 1)  # after the last tile: on stale data, unused
+            self.pass_turn()
+            tile = read_tile(shared, number)
+            finished = (
+                finish_row(p, tile, self.rows, 0, self.softmax, scale),
+                finish_row(p, tile, self.rows, 1, self.softmax, scale),
+            )
+            wgmma.wait(1)
+            shared.v.ring.release(item)
+            if const_expr(config.is_fp8):
+                if has_carry:
+                    carry.take_back(config, p, self.softmax, scale, output)
+            store_output(config, p, shared, self.rows.warp, finished, output)
+            wgmma.wait(0)
+            number += 1
+            item += 1
+
+    @cute.jit
+    def take_blocks(
+        self,
+        number: Int32,
+        item: Int32,
+        key: Int32,
+        stop: Int32,
+        first_key: Int32,
+        clear: tuple[Int32, Int32],
+        scale: Float32,
+    ) -> tuple[Int32, Int32]:
+        """The main loop: the blocks before `key`, back to the one at `stop`."""
+        shared = self.shared
+        while key > stop:
+            key -= self.config.tile_keys
+            shared.k.ring.wait_full(item + 1)
+            self.take_turn()
+            self.start_scores(number, item + 1)
+            shared.v.ring.wait_full(item)
+            self.start_output(item)
+            self.pass_turn()
+            wgmma.wait(1)
+            self.release_keys(number, item + 1, key == first_key)
+            self.adjust_scores(number, item + 1, key, clear)
+            moved = self.softmax.advance(by_rows(self.qk.result), scale)
+            wgmma.wait(0)
+            shared.v.ring.release(item)
+            self.round_weights()
+            if moved:
+                scale_rows(by_rows(self.pv.result), self.softmax.rescale)
+            item += 1
+        return key, item
+
+    @cute.jit
+    def open_tile(self, number: Int32, item: Int32) -> Int32:
+        """Waits for a tile's queries and first keys. Returns its blocks: 0 if there is no tile."""
+        blocks = await_tile(self.shared, number)
+        if blocks > 0:
+            self.shared.q.ring.wait_full(number)
+            sign = uniform(read_tile(self.shared, number).sign)
+            if sign != 1:
+                self.sign_queries(number, sign)
+            self.shared.k.ring.wait_full(item)
+        return blocks
+
+    @cute.jit
+    def sign_queries(self, number: Int32, sign: Int32) -> None:
+        """Negates or clears this warp's rows of Q, so that the softmax sees a positive scale."""
+        layout = self.shared.q.tile
+        sign_bits = Int32(-0x7F7F7F80 if self.config.is_fp8 else -0x7FFF8000)
+        own = self.shared.q.slot_address(number) + self.rows.warp * (16 * layout.span)
+        for index in cutlass.range(cute.arch.lane_idx(), 4 * layout.row_bytes, 32, unroll=1):
+            box, word = ptx.divide(index, 4 * layout.span)
+            address = own + box * layout.box_bytes + word * 4
+            ptx.store(address, Int32(select_(sign < 0, ptx.load(address) ^ sign_bits, 0)))
+        ptx.fence_async_proxy()
+        cute.arch.barrier(barrier_id=_OWN_BARRIER + self.group, number_of_threads=wgmma.THREADS)
+
+    @cute.jit
+    def adjust_scores(
+        self, number: Int32, item: Int32, key: Int32, clear: tuple[Int32, Int32]
+    ) -> None:
+        p, scores = self.p, self.qk.result
+        if const_expr(self.config.modifiers):
+            tile = read_tile(self.shared, number)
+            factor = modifiers.cap_scores(p, scores, tile.scale)
+            modifiers.add_bias(self.config, p, self.shared, item, self.rows, scores, factor)
+            modifiers.add_alibi(p, self.rows, scores, self.slopes, tile.position - key)
+        if (key < clear[0]) | (key > clear[1]):
+            self.mask_scores(number, key)
+
+    def mask_scores(self, number: Int32, key: Int32) -> None:
+        tile = read_tile(self.shared, number)
+        for r in THREAD_ROWS:
+            position = tile.position + self.rows.tokens[r]
+            first = first_visible(self.p, position) - key
+            end = end_of_visible(self.p, position, tile.key_end) - key
+            keep_columns(by_rows(self.qk.result), r, first, end)
+
+    def start_scores(self, number: Int32, item: Int32) -> None:
+        q = self.q[None, self.group, None, self.shared.q.ring.slot(number)]
+        self.qk.start(q, self.k[None, 0, None, self.shared.k.ring.slot(item)])
+        wgmma.commit()
+
+    def start_output(self, item: Int32) -> None:
+        v = self.v[None, 0, None, self.shared.v.ring.slot(item)]
+        self.pv.start(self.pv.register_a(self.weights), v, accumulate=True)
+        wgmma.commit()
+
+    def release_keys(self, number: Int32, item: Int32, is_last: Int32) -> None:
+        self.shared.k.ring.release(item)
+        self.shared.q.ring.release(number, where=is_last)
+
+    def round_weights(self) -> None:
+        pack_as_operand(self.config.dtype, by_rows(self.qk.result), self.weights)
+
+    def take_turn(self) -> None:
+        if self.config.take_turns:
+            own = _TURN_BARRIER + self.group
+            cute.arch.barrier(barrier_id=own, number_of_threads=2 * wgmma.THREADS)
+
+    def pass_turn(self) -> None:
+        if self.config.take_turns:
+            following = _TURN_BARRIER + (self.group + 1) % self.config.consumers
+            cute.arch.barrier_arrive(barrier_id=following, number_of_threads=2 * wgmma.THREADS)

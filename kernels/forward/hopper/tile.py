@@ -1,0 +1,62 @@
+"""The record in shared memory by which the scheduler hands a tile to the other warps."""
+
+from typing import Any, NamedTuple, get_type_hints
+
+from cutlass import Float32, Int32, cute
+
+from ...common import ptx
+from ...common.pipeline import first_lane
+from .layout import RECORD_BYTES, Shared
+
+
+class Tile(NamedTuple):
+    blocks: Int32  # of keys; at least 1, and 0 when there are no more tiles
+    first_key: Int32  # of block 0
+    key_end: Int32
+    position: Int32  # of the first token among the keys
+    scale: Float32  # positive
+    sign: Int32  # of the true scale: -1, 0 or 1
+    out_scale: Float32
+    split: Int32
+    batch: Int32
+    first_head: Int32
+    heads: Int32
+    first_row: Int32  # in q and out
+    tokens: Int32  # to write
+    used_tokens: Int32  # the others see no key
+    kv_head: Int32
+    key_batch: Int32
+    key_start: Int32
+
+
+_KINDS = get_type_hints(Tile)
+
+
+def _address(shared: Shared, number: Int32) -> Int32:
+    return shared.records + shared.record_ring.slot(number) * RECORD_BYTES
+
+
+def publish_tile(shared: Shared, number: Int32, fields: tuple[Any, ...]) -> None:
+    """Writes the leading fields of a block's `number`th tile."""
+    for start in range(0, len(fields), 4):
+        ptx.store(
+            _address(shared, number) + start * 4, *fields[start : start + 4], where=first_lane()
+        )
+    shared.record_ring.publish(number)
+
+
+def read_tile(shared: Shared, number: Int32) -> Tile:
+    """The fields that go unused cost nothing, so read again rather than hold registers."""
+    address = _address(shared, number)
+    return Tile(*(ptx.load(address + 4 * i, kind) for i, kind in enumerate(_KINDS.values())))
+
+
+def await_tile(shared: Shared, number: Int32) -> Int32:
+    """Its number of blocks."""
+    shared.record_ring.wait_full(number)
+    return uniform(ptx.load(_address(shared, number)))
+
+
+def uniform(value: Int32) -> Int32:
+    """Tells the assembler that all lanes agree, which keeps loop state in uniform registers."""
+    return Int32(cute.arch.make_warp_uniform(value))

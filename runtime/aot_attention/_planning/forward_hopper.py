@@ -1,0 +1,181 @@
+"""Plans the Hopper forward kernel: its variant, its tensor maps and the order of its tiles."""
+
+import math
+
+from .._catalog import Kernel
+from .._errors import Unsupported
+from .._plan import Address, Argument, TensorMap
+from .arguments import (
+    mask_arguments,
+    modifier_arguments,
+    output_arguments,
+    paging_arguments,
+    scale_arguments,
+)
+from .builder import VECTOR_BYTES, PlanBuilder, View, ceil_div, round_up
+from .copy import plan_copy
+from .options import FP8
+from .problem import UNBOUNDED, Problem
+from .tiling import Tiling, plan_tiling
+
+_WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
+_STRETCH_KEYS = 8192  # that FP8 tensor cores sum before the output is carried in float32
+_CACHED_SHARE = 0.5  # of L2, for keys and values
+
+
+def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
+    kernel = _choose_kernel(builder, problem)
+    tile_keys = kernel.size("tile_keys")
+    modifiers = kernel.config["modifiers"]
+    bias = _stage_bias(builder, problem.scores.bias, tile_keys)
+    tiling = plan_tiling(builder, problem, kernel.size("tile_rows"))
+    items = tiling.most_tiles * tiling.head_sets
+    if items >= UNBOUNDED:
+        raise Unsupported(f"the call has {items} tiles; divide it into calls of under 2^30")
+    grid = min(items, builder.device.multiprocessors)
+    piece_rows = _piece_rows(problem, tile_keys)
+    arguments = {
+        "q_map": _tile_map(problem.q, tiling, kernel.size("q_span")),
+        "k_map": _block_map(problem, problem.k, piece_rows, kernel.size("k_span")),
+        "v_map": _block_map(problem, problem.v, piece_rows, kernel.size("v_span")),
+        "piece_rows": piece_rows,
+        "key_alignment": 1 if problem.page_table is None else piece_rows,
+        **tiling.arguments,
+        **_order(builder, problem, tiling, grid),
+        **mask_arguments(problem),
+        **scale_arguments(problem.scores),
+        **paging_arguments(problem),
+        **output_arguments(problem),
+    }
+    if modifiers:
+        arguments |= modifier_arguments(problem.scores._replace(bias=bias))
+        arguments |= {"bias_map": arguments["q_map"], "bias_key_mask": 0}
+        if bias is not None:
+            arguments["bias_map"] = _tile_map(bias, tiling, _WIDEST_SPAN)
+            arguments["key_alignment"] = alignment = VECTOR_BYTES // bias.item_bytes
+            if problem.scores.bias and problem.scores.bias.strides[3]:
+                arguments["bias_key_mask"] = -alignment
+    if problem.q.dtype == FP8:
+        arguments["stretch_keys"] = stretch = _STRETCH_KEYS // tile_keys * tile_keys
+        arguments["carry"] = 0
+        if problem.key_capacity > stretch + tile_keys:
+            arguments["carry"] = builder.scratch(
+                (grid, kernel.size("carry_bytes")), "uint8"
+            ).address
+    builder.launch(kernel, grid, arguments)
+
+
+def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
+    """The narrowest variant that holds the problem. The batch plays no part, for its bits' sake."""
+    q, k, v = problem.q, problem.k, problem.v
+    wanted = {"dtype": q.dtype, "kv_dtype": "" if k.dtype == q.dtype else k.dtype}
+    modified = problem.scores.modified
+    masked = min(problem.mask.left, problem.mask.right) < UNBOUNDED
+    irregular = masked or problem.lengths is not None
+
+    def holds(kernel: Kernel) -> bool:
+        config = kernel.config
+        if not wanted.items() <= config.items() or (modified and not config["modifiers"]):
+            return False
+        if kernel.size("head_dim") < q.shape[3] or kernel.size("value_dim") < v.shape[3]:
+            return False
+        span = min(kernel.size("k_span"), kernel.size("v_span"))
+        return _piece_rows(problem, kernel.size("tile_keys")) * span % _WIDEST_SPAN == 0
+
+    def cost(kernel: Kernel) -> tuple[int, bool, bool]:
+        width = kernel.size("head_dim") + kernel.size("value_dim")
+        return width, kernel.config["modifiers"] != modified, kernel.config["causal"] != irregular
+
+    family = builder.device.catalog.family("forward_hopper", "sm_90")
+    kernel = min(filter(holds, family), key=cost, default=None)
+    if kernel is None:
+        raise Unsupported(
+            f"this build has no sm_90 forward kernel for {q.dtype} queries, {k.dtype} keys and head "
+            f"dims {q.shape[3]} and {v.shape[3]}{' with softcap, ALiBi or a bias' * modified}. "
+            "Install the full wheel, or add the variant to the manifest and build again."
+        )
+    return kernel
+
+
+def _piece_rows(problem: Problem, tile_keys: int) -> int:
+    """The keys in one TMA box: a whole block, or a power of two that never straddles pages."""
+    if problem.page_table is None:
+        return tile_keys
+    if problem.lengths is not None and problem.lengths.cache_leftpad is not None:
+        return 1
+    return math.gcd(problem.k.shape[1], tile_keys & -tile_keys)
+
+
+def _tile_map(view: View, tiling: Tiling, span: int) -> TensorMap:
+    """For a (batch, rows, heads, columns) array whose rows line up with a tile's."""
+    batch, rows, heads, columns = view.shape
+    size = view.item_bytes
+    batch_stride, row_stride, head_stride, _ = view.strides
+    return TensorMap(
+        view.address,
+        size,
+        dims=(columns, heads, rows, max(batch, 1)),
+        strides=(head_stride * size, row_stride * size, batch_stride * size),
+        box=(span // size, tiling.pack, tiling.tile_tokens, 1),
+        swizzle=span,
+    )
+
+
+def _block_map(problem: Problem, view: View, box_rows: int, span: int) -> TensorMap:
+    """For K or V, with the two row axes that let a box stop at any row (kernels/common/tma.py)."""
+    batch, rows, heads, columns = view.shape
+    size = view.item_bytes
+    batch_stride, row_stride, head_stride = (stride * size for stride in view.strides[:3])
+    base = Address(view.address.buffer, view.address.offset - box_rows * row_stride)
+    if not batch or not rows:  # nothing is read, but a map needs an address
+        base, batch, batch_stride, row_stride, head_stride = problem.q.address, 1, 0, 0, 0
+    return TensorMap(
+        base,
+        size,
+        dims=(columns, box_rows, heads, rows + 1, batch),
+        strides=(row_stride, head_stride, row_stride, batch_stride),
+        box=(span // size, box_rows, 1, 1, 1),
+        swizzle=span,
+    )
+
+
+def _stage_bias(builder: PlanBuilder, bias: View | None, tile_keys: int) -> View | None:
+    """The bias as (batch, rows, heads, keys), copied if TMA cannot read it where it lies.
+
+    Broadcast axes stay broadcast. One that is the same for all keys is spread over one block.
+    """
+    if bias is None or not bias.shape[3]:
+        return None
+    batch, heads, rows, keys = bias.shape
+    if bias.strides[3] != 1 or not bias.has_aligned_rows:
+        outer = zip(bias.shape[:3], bias.strides, strict=False)
+        distinct = tuple(size if stride else 1 for size, stride in outer)
+        keys = keys if bias.strides[3] else tile_keys
+        width = round_up(keys, VECTOR_BYTES // bias.item_bytes)
+        staged = builder.scratch((*distinct, width), bias.dtype)
+        plan_copy(builder, bias._replace(shape=(*distinct, keys)), staged)
+        bias = staged
+    batch_stride, head_stride, row_stride, _ = bias.strides
+    shape, strides = (batch, rows, heads, keys), (batch_stride, row_stride, head_stride, 1)
+    return View(bias.address, shape, strides, bias.dtype)
+
+
+def _order(
+    builder: PlanBuilder, problem: Problem, tiling: Tiling, grid: int
+) -> dict[str, Argument]:
+    """kernels/common/ordering.py explains the pairs and the tail."""
+    tiles = ceil_div(problem.q.shape[1], tiling.tile_tokens)
+    sets = problem.q.shape[0] * tiling.head_sets
+    rounds = paired = tail = 0
+    if problem.lengths is None and min(problem.mask.left, problem.mask.right) < UNBOUNDED:
+        rounds = max(sets // 2 * tiles // grid - 1, 0)
+        paired = rounds * grid // tiles * 2
+        tail = sets - paired
+    key_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.k.item_bytes
+    return {
+        "sequence_tiles": tiles,
+        "paired_rounds": rounds,
+        "paired_sets": paired,
+        "tail_sets": tail,
+        "cached_keys": int(builder.device.l2_bytes * _CACHED_SHARE) // key_bytes,
+    }
