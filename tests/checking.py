@@ -40,7 +40,7 @@ class Result(NamedTuple):
     @property
     def kernels(self):
         """The kernels that were launched, in order."""
-        return [step.kernel for step in self.plan.steps if hasattr(step, "kernel")]
+        return [step.kernel for step in self.plan._steps if hasattr(step, "kernel")]
 
 
 def ints(*values):

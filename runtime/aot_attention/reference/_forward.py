@@ -126,7 +126,7 @@ def _paged_keys(
     table = host(page_table)
     limits = [capacity(cache, table)] * len(table)
     if offsets is not None:
-        spans = np.diff(host(offsets).astype(np.int64))
+        spans = np.diff(np.maximum(host(offsets), 0))
         limits = [clamp(int(span), 0, limit) for span, limit in zip(spans, limits, strict=True)]
     used = lengths("seqused_k", seqused_k, limits)
     return [gather_pages(cache, pages, 0, count) for pages, count in zip(table, used, strict=True)]

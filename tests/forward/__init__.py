@@ -1,0 +1,1 @@
+"""Numerical tests of `attention` and `attention_varlen`, through the public API."""

@@ -1,0 +1,75 @@
+"""FP8 keys and values under a 16-bit query, and FP8 throughout on Hopper."""
+
+import numpy as np
+import pytest
+
+import aot_attention
+from checking import FP8, check, ints, normal, run
+
+from .operands import Heads, factors, on_gpu, slopes
+
+hopper = pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_fp8_value_is_read_exactly(arch, dtype):
+    codes = np.arange(256, dtype=np.uint8)
+    v = np.where(codes % 128 == 127, 0, codes).astype(np.uint8).view(FP8).reshape(1, 4, 1, 64)
+    out, _, _ = run("attention", np.zeros(v.shape, dtype), v, v, window=(0, 0))
+    np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32))
+
+
+@pytest.mark.parametrize("dim", [80, *map(on_gpu, (9, 64, 72, 96, 128, 192, 256))])
+@pytest.mark.parametrize("dtype", ["float16", on_gpu("bfloat16")])
+def test_fp8_keys_under_a_wide_query(arch, rng, dtype, dim):
+    q, k, v = Heads(4, 2, dim, dtype=dtype, kv_dtype=FP8).batched(rng, 9, 150)
+    k[:, 141:] = v[:, 141:] = np.nan
+    scales = {"k_scale": factors(rng, 1, 2), "v_scale": factors(rng, 2)}
+    check("attention", q, k, v, seqused_k=ints(141), causal=True, **scales)
+
+
+@hopper
+@pytest.mark.parametrize("dim", [48, *map(on_gpu, (16, 64, 96, 128, 144, 192, 256))])
+@pytest.mark.parametrize("causal", [True, on_gpu(False)])
+def test_fp8_queries_with_scales(arch, rng, dim, causal):
+    q, k, v, *starts = Heads(4, 2, dim, dtype=FP8).packed(rng, [30, 5], [270, 20])
+    k[260:270] = v[260:270] = np.nan
+    scales = {"q_scale": 0.8, "k_scale": factors(rng, 2, 2), "v_scale": factors(rng, 2, 2)}
+    check("attention_varlen", q, k, v, *starts, seqused_k=ints(260, 20), causal=causal, **scales)
+
+
+@hopper
+@pytest.mark.parametrize("page_size", [16, on_gpu(3), on_gpu(256)])
+def test_fp8_queries_with_every_other_option(arch, rng, page_size):
+    operands, table = Heads(3, dtype=FP8).paged(rng, [11], [290], page_size)
+    options = {"softcap": 4.0, "alibi_slopes": slopes(rng, 3), "sinks": normal(rng, 3, "float32")}
+    check("attention_varlen", *operands, page_table=table, num_splits=2, window=(200, 1), **options)
+
+
+@hopper
+def test_each_fp8_query_finds_its_own_value(arch, rng):
+    """Weights are 0 or 1, so any mistake in the order of V's rows or columns is a wrong value."""
+    _, _, v = Heads(dtype=FP8).batched(rng, 1, 260)
+    k = rng.choice([-4.0, 4.0], v.shape).astype(FP8)
+    picked = rng.permutation(260)[:128]
+    out, _, _ = run("attention", k[:, picked], k, v)
+    np.testing.assert_allclose(out.astype(np.float32), v[:, picked].astype(np.float32), atol=1e-6)
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_fp8_sums_of_128k_keys_keep_their_bits(arch, rng, dim, causal):
+    levels = np.linspace(1, 1.875, 8).astype(FP8)
+    v = levels[rng.integers(8, size=(1, 131072, 1, dim), dtype=np.uint8)]
+    out, lse, _ = run("attention", np.zeros((1, 4, 1, dim), FP8), v, v, causal=causal)
+    mean = v.astype(np.float32).mean(axis=1, keepdims=True, dtype=np.float64)
+    np.testing.assert_allclose(out.astype(np.float64) / mean, 1, rtol=0.01)
+    np.testing.assert_allclose(lse, np.log(131072), atol=1e-3)
+
+
+@pytest.mark.parametrize("arch", ["sm_80"], indirect=True)
+def test_ampere_refuses_fp8_queries_and_names_the_way_out(arch, rng):
+    with pytest.raises(aot_attention.Unsupported, match="bfloat16"):
+        run("attention", *Heads(dtype=FP8).batched(rng, 4, 4))
