@@ -1,0 +1,1 @@
+"""Tests of plans, which need no GPU and launch nothing."""

@@ -1,0 +1,137 @@
+"""Properties of the plans of `attention` and `attention_varlen`."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from aot_attention import _driver, attention, explain
+from aot_attention._encoding import encode
+from aot_attention._plan import ITEM_BYTES, WORKSPACE
+
+from .calls import FP8, OPERATIONS, forward_calls
+from .rules import check_plan, launches, names_read
+
+seeded = settings(
+    max_examples=150,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+@pytest.fixture(scope="module", params=["sm_90", "sm_80", "sm_86"])
+def device(request):
+    return _driver.named_device(request.param)
+
+
+def plan_of(call):
+    return OPERATIONS[call.function].plan(call)
+
+
+def forward_launches(plan):
+    return [each for each in launches(plan) if each.kernel.family.startswith("forward")]
+
+
+@seeded
+@given(data=st.data())
+def test_every_valid_call_gets_a_lawful_plan(device, data):
+    call = data.draw(forward_calls(device))
+    plan = plan_of(call)
+    check_plan(plan, call)
+    buffers = dict.fromkeys([*call.arrays, *plan.results, WORKSPACE], 0)
+    assert encode(plan, buffers, dict.fromkeys(call.scalars, 0))
+    check_nothing_is_ignored(plan, call)
+    check_results_fit_their_scratch(plan, call)
+    check_workspace_is_linear(plan, call)
+
+
+def check_nothing_is_ignored(plan, call):
+    has_rows = 0 not in call.arrays["q"].shape
+    assert len(forward_launches(plan)) == has_rows
+    if all(0 not in spec.shape for spec in call.arrays.values()):
+        assert names_read(plan) >= {*call.arrays, *call.scalars, *plan.results}
+
+
+def check_results_fit_their_scratch(plan, call):
+    """The forward kernel's writes to the workspace end inside it, and never meet."""
+    *outer, rows, heads, _ = call.arrays["q"].shape
+    for launch in forward_launches(plan):
+        values = launch.arguments
+        sizes = {"batch": math.prod(outer), "row": rows, "head": heads, "split": values["splits"]}
+        out_bytes = values["out_dim"] * (4 if values["splits"] > 1 else 2)
+        ranges = [(plan.workspace_bytes, math.inf)]
+        for name, run in (("out", out_bytes), ("lse", 4)):
+            if values[name] and values[name].buffer == WORKSPACE:
+                item = run // values["out_dim"] if name == "out" else 4
+                last = sum(values[f"{name}_{axis}_stride"] * (n - 1) for axis, n in sizes.items())
+                ranges.append((values[name].offset, values[name].offset + last * item + run))
+        if table := values["sequence_table"]:
+            ranges.append((table.offset, table.offset + 32 * (1 + values["records"])))
+        ranges.sort()
+        assert all(ranges[i][1] <= ranges[i + 1][0] for i in range(len(ranges) - 1)), ranges
+
+
+def check_workspace_is_linear(plan, call):
+    """At most a padded copy of what each input stores, float32 results for each split, a table."""
+
+    def copy_bytes(spec):
+        sizes = zip(spec.shape[:-1], spec.strides, strict=False)
+        width = spec.shape[-1] + 15 if spec.strides[-1] else 256
+        return math.prod(n for n, stride in sizes if stride) * width * ITEM_BYTES[spec.dtype]
+
+    q, v = call.arrays["q"], call.arrays["v"]
+    copies = sum(copy_bytes(call.arrays[x]) for x in ("q", "k", "v", "bias") if x in call.arrays)
+    results = math.prod(q.shape[:-1]) * (v.shape[-1] + 16) * 4
+    table = 32 * call.arrays.get("cu_seqlens_q", q).shape[0]
+    carries = call.device.multiprocessors * 2**18 * (q.dtype == FP8)  # of long sums, a tile each
+    parts = call.options.get("num_splits") or 1
+    assert plan.workspace_bytes <= copies + parts * results + table + carries + 4096
+
+
+@settings(seeded, max_examples=30)
+@given(data=st.data())
+def test_a_plan_depends_on_its_call_alone_and_on_no_hint(device, data):
+    call, other = data.draw(forward_calls(device)), data.draw(forward_calls(device))
+    first = plan_of(call)
+    plan_of(other)
+    hints = {name: None for name in call.options if name.startswith("max_seqlen")}
+    assert plan_of(call._replace(options={**call.options, **hints})) == first
+
+
+def shaped(*shape):
+    return SimpleNamespace(shape=shape, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("card", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_plain_call_is_one_launch_whatever_its_length(card, causal):
+    for length in (1, 257, 4096, 2**20):
+        q = shaped(2, length, 8, 128)
+        plan = explain(attention, q, q, q, causal=causal, device=card)
+        assert len(plan.kernels) == 1
+        assert plan.workspace_bytes <= 256
+
+
+@pytest.mark.parametrize("card", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("shape", [(1, 8, 4096, 4096), (4, 1, 1, 4096), (4096, 4096)])
+def test_a_broadcast_bias_is_not_copied(card, shape):
+    q = shaped(4, 4096, 8, 128)
+    plan = explain(attention, q, q, q, bias=shaped(*shape), device=card)
+    assert len(plan.kernels) == 1
+    assert plan.workspace_bytes <= 256
+
+
+@pytest.mark.parametrize("card", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("group", [2, 3, 7, 71])
+def test_pack_gqa_is_obeyed_and_is_the_default_for_one_query(card, group):
+    def packed_heads(queries, pack_gqa):
+        q, k = shaped(1, queries, 2 * group, 128), shaped(1, 999, 2, 128)
+        return explain(attention, q, k, k, pack_gqa=pack_gqa, device=card).packed_heads
+
+    assert packed_heads(1, False) == 1
+    assert packed_heads(1, None) > 1
+    assert packed_heads(4096, True) > 1
