@@ -28,8 +28,9 @@ class Workspace:
     toolchain: Toolchain
 
 
-def ignore_dsl_environment() -> None:
-    """These variables change the DSL's output, which must depend on the cache's key alone."""
+def isolate_compilers() -> None:
+    """A cubin must depend on its cache key alone: not on the DSL's variables, nor on a GPU."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # both compilers call cuInit where there is a driver
     for name in [name for name in os.environ if name.startswith("CUTE_DSL_")]:
         del os.environ[name]
 

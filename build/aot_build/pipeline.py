@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .cache import Cache
-from .compilation import Compilation, StandIn, Workspace, ignore_dsl_environment
+from .compilation import Compilation, StandIn, Workspace, isolate_compilers
 from .errors import BuildError
 from .manifest import Variant
 from .output import BuiltKernel, built_files, remove_folder, write_folder
@@ -34,7 +34,7 @@ def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
     stand_in_folder = options.output / "stand_ins"
     for folder in (options.output, stand_in_folder):
         built_files(folder)  # refuses another program's index.json before the long part
-    ignore_dsl_environment()
+    isolate_compilers()
     with snapshot(options.sources) as sources:
         workspace = Workspace(sources, Cache(options.cache), options.toolchain)
         compilations = []

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
@@ -40,8 +41,9 @@ def run_tasks(tasks: Sequence[Task], jobs: int) -> Iterator[Outcome]:
     try:
         while pending or running:
             while pending and len(running) < jobs:
-                worker = _Worker(pending.popleft())
-                running[worker.process.sentinel] = worker
+                with _interrupts_deferred():
+                    worker = _Worker(pending.popleft())
+                    running[worker.process.sentinel] = worker
             ready = wait(list(running))
             for sentinel in [sentinel for sentinel in running if sentinel in ready]:
                 outcome = running.pop(sentinel).finish()
@@ -52,6 +54,19 @@ def run_tasks(tasks: Sequence[Task], jobs: int) -> Iterator[Outcome]:
         for worker in running.values():
             worker.process.kill()
             worker.finish()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Python loses a Ctrl-C that lands in a fork hook. Workers stay deaf: the parent kills them."""
+    received: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 class _Worker:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from aot_attention._catalog import Catalog
 
-pytest.importorskip("elftools", reason="needs the build's toolchain")
+pytest.importorskip("nvidia_cutlass_dsl", reason="needs the build's toolchain")
 
 BUILD = Path(__file__).parents[2] / "build"
 SAMPLES = Path(__file__).parent / "samples"
@@ -293,3 +294,16 @@ def test_a_wrong_setting_is_named(project, case, message):
 def test_a_faulty_module_is_named(project, old, new, message):
     project.edit("reverse.py", old, new)
     assert message in project.fail(reverse())
+
+
+def test_an_interrupted_build_leaves_no_output_and_the_next_one_succeeds(project, built):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may ignore it
+    process = project.start(BOTH, "--development", "--jobs=1")
+    signal.signal(signal.SIGINT, previous)
+    assert "3 to compile" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    _, log = process.communicate()
+    assert process.returncode == 130 and "Traceback" not in log, log
+    assert not project.output.exists()
+    project.run(BOTH, "--development")
+    assert project.files() == built.files()
