@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 from cuda.bindings import driver as cuda
+
 from stand_in import A100, H100, Status
 
 

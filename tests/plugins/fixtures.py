@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+
 import stand_in
+from aot_attention import _driver
 
 from .testbed import PACKAGE_KERNELS, TESTBED, Testbed
 
@@ -31,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped where there is none")
     testbed = config.stash[TESTBED] = Testbed(config.getoption("kernels").resolve())
     if testbed.driver:
         testbed.driver.warp_order = config.getoption("warp_order")
@@ -76,8 +78,6 @@ def testbed(pytestconfig: pytest.Config) -> Testbed:
 def _kernels_under_test(testbed: Testbed) -> Iterator[None]:
     chosen: AbstractContextManager[Any] = nullcontext()
     if testbed.kernels != PACKAGE_KERNELS.resolve():
-        from aot_attention import _driver
-
         chosen = _driver.override(catalog=testbed.catalog)
     with chosen:
         yield

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
-import stand_in
 
 import aot_attention
+import stand_in
+from aot_attention import _driver
 from aot_attention._catalog import Catalog
 
 PACKAGE = Path(aot_attention.__file__).parent
@@ -21,7 +22,6 @@ class Testbed:
     def __init__(self, kernels: Path) -> None:
         self.kernels = kernels
         self.driver = None if stand_in.real_gpu_present() else stand_in.install(kernels)
-        self.launched: set[str] = self.driver.executed if self.driver else set()
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -66,16 +66,21 @@ class Testbed:
             kernels = [k for k in fitting if self.card.runs(k.target)]
         return {kernel.name for kernel in kernels}
 
+    def launched_variants(self) -> set[str]:
+        """Those that this process has run so far. A launch that was only recorded is not one."""
+        if self.driver:
+            return set(self.driver.executed)
+        return {kernel.name for kernel in _driver.launched_kernels()}
+
     @contextmanager
     def running_as(self, name: str) -> Iterator[None]:
         """Make calls plan and run as on sm_90, sm_80, sm_86 or sm_89, or skip the test."""
-        from aot_attention import _driver
-
         wanted, catalog = stand_in.GPUS[name], self.catalog
         arch = "sm_90" if name == "sm_90" else "sm_80"
         with ExitStack() as stack:
             if self.driver:
-                _driver.device(0)  # the runtime keeps its first answer, which must be the H100's
+                with self.driver.configured(gpus=(self.card,)):
+                    _driver.device(0)  # the runtime keeps its first answer for the process
                 stack.enter_context(self.driver.configured(gpus=(wanted,)))
             elif arch == "sm_80" and self.card.capability == (9, 0):
                 if not self.ampere_on_hopper:

@@ -32,8 +32,7 @@ class VariantCoverage:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        vars(report)["launched_variants"] = sorted(self.testbed.launched)
-        self.testbed.launched.clear()
+        vars(report)["launched_variants"] = sorted(self.testbed.launched_variants() - self.launched)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

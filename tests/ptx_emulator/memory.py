@@ -1,7 +1,7 @@
 """Device addresses, and the checked regions of bytes behind them.
 
 Each state space and each global allocation has a window of generic addresses to itself, so a
-stray access lands in no other allocation. A shared address holds its block's rank in the cluster.
+stray access lands in no other allocation. core/memory.h has the rest of the layout.
 """
 
 from dataclasses import dataclass
@@ -12,16 +12,10 @@ from .errors import MemoryFault
 from .formats import Array
 
 WINDOW = 1 << 40
-WINDOWS = {"generic": 0, "global": 0, "shared": WINDOW, "shared::cluster": WINDOW}
-WINDOWS |= {"local": 2 * WINDOW, "param": 3 * WINDOW, "const": 4 * WINDOW}
+WINDOWS = {"param": 3 * WINDOW, "const": 4 * WINDOW}
 FIRST_GLOBAL_WINDOW = 16
-RANK_SHIFT = 24
 SHARED_START = 1024  # the hardware reserves the first kilobyte
 POISON = 0xFF  # NaN in every floating-point format
-
-
-def poison(*shape: int) -> Array:
-    return np.full(shape, POISON, np.uint8)
 
 
 def window_of(address: int) -> int:
@@ -29,48 +23,20 @@ def window_of(address: int) -> int:
     return (address + WINDOW // 2) // WINDOW
 
 
-def swizzle(addresses: Array, span: int) -> Array:
-    """Permute the 16-byte chunks of shared addresses within a span of 32, 64 or 128 bytes."""
-    return addresses ^ ((addresses >> 3) & (span - 16)) if span else addresses
-
-
 @dataclass(eq=False)
 class Region:
-    """Bytes at a generic address. Local memory has a row of `data` for each lane."""
+    """Bytes at a generic address."""
 
     name: str
     base: int
     data: Array
-    alive: bool = True
 
-    def check(self, address: int, size: int, align: int) -> None:
-        offset, limit = address - self.base, self.data.shape[-1]
-        if not self.alive:
-            raise MemoryFault(f"access to {self.name} after that block has exited")
-        if offset < 0 or offset + size > limit:
-            problem = "out-of-bounds access"
-        elif address % align:
-            problem = f"misaligned access (needs a multiple of {align})"
-        else:
-            return
-        raise MemoryFault(f"{problem}: {size} bytes at offset {offset} of {self.name}[{limit}]")
-
-    def span(self, address: int, size: int, align: int) -> Array:
-        """A checked view of consecutive bytes."""
-        self.check(address, size, align)
-        return self.data[address - self.base :][:size]
-
-    def rows(self, size: int) -> Array:
-        """A view of the bytes as rows of `size`."""
-        return self.data[..., : self.data.shape[-1] // size * size].reshape(-1, size)
-
-    def index(self, addresses: Array, size: int) -> Array:
-        """The checked indices into `rows(size)` of naturally aligned addresses."""
-        index, misaligned = np.divmod(addresses - self.base, size)
-        bad = misaligned | (index.view(np.uint64) >= self.data.shape[-1] // size)
-        if np.count_nonzero(bad) or not self.alive:
-            self.check(int(addresses.flat[(bad != 0).argmax()]), size, size)
-        return np.asarray(index)
+    def span(self, address: int, size: int) -> Array:
+        offset = address - self.base
+        if offset < 0 or offset + size > self.data.size:
+            where = f"offset {offset} of {self.name}[{self.data.size}]"
+            raise MemoryFault(f"out-of-bounds access: {size} bytes at {where}")
+        return self.data[offset : offset + size]
 
 
 class Memory:
@@ -93,7 +59,7 @@ class Memory:
     def span(self, address: int, size: int) -> Array:
         """A checked view of consecutive bytes."""
         if region := self.regions.get(window_of(address)):
-            return region.span(address, size, 1)
+            return region.span(address, size)
         raise MemoryFault(f"out-of-bounds access: no global array is mapped near {address:#x}")
 
     def address(self, array: Array, name: str | None = None) -> int:

@@ -20,6 +20,7 @@ Int: TypeAlias = Annotated[int, "32 bits"]  # a parameter of plain `int` is 64 b
 Handler: TypeAlias = Callable[..., None]
 T = TypeVar("T")
 DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread
+_RELAXED_CAPTURE = 2
 _CALLS_KEPT = 100_000
 _SETTINGS = ("gpus", "version", "execute", "failures", "warp_order", "edit_ptx")
 
@@ -64,6 +65,12 @@ class Call(NamedTuple):
     thread: int
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[int] = []
+        self.capture_mode = 0  # CUstreamCaptureMode
+
+
 class Driver:
     """One process's driver. Work on any stream runs at once, unless the stream is capturing."""
 
@@ -90,7 +97,7 @@ class Driver:
         self.reasons: dict[int, str] = {}  # the latest for each status
         self._objects: dict[int, object] = {}  # by handle
         self._next_handle = 0x7000_0000_1000
-        self._thread = threading.local()
+        self.thread = _ThreadState()
         self._lock = threading.RLock()
 
     @contextmanager
@@ -167,8 +174,7 @@ class Driver:
     @property
     def contexts(self) -> list[int]:
         """The calling thread's stack of context handles."""
-        stack: list[int] = vars(self._thread).setdefault("contexts", [])
-        return stack
+        return self.thread.contexts
 
     def device(self) -> int:
         require(self.contexts, "this thread has no current context", Status.INVALID_CONTEXT)
@@ -192,5 +198,7 @@ class Driver:
 
     def require_no_capture(self) -> None:
         """Refuse a call that would end a capture in global mode."""
+        if self.thread.capture_mode == _RELAXED_CAPTURE:
+            return
         capturing = any(isinstance(o, Stream) and o.capture for o in self._objects.values())
         require(not capturing, "a stream is capturing", Status.STREAM_CAPTURE_UNSUPPORTED)

@@ -213,11 +213,10 @@ def _execute(d: Driver, kernel: Kernel, launch: Launch) -> None:
         bytes(128) if kind == "tensor_map" and not value else value
         for kind, value in zip(types, launch.arguments.values(), strict=True)
     ]
-    shape = launch.grid, launch.block
+    given = launch.grid, launch.block, values, launch.shared_bytes, launch.cluster, d.memory
     try:
-        _decoded(ptx, kernel.entry["symbol"]).launch(
-            *shape, values, launch.shared_bytes, launch.cluster, d.memory, seed=d.warp_order
-        )
+        program = _decoded(ptx, kernel.entry["symbol"])
+        program.launch(*given, seed=d.warp_order, dependent=launch.dependent)
     except EmulationError as error:
         error.location = f"{error.location}\n  in {launch.name} ({kernel.ptx})".lstrip()
         raise

@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 from numpy.typing import NDArray
+
 from ptx_emulator import MemoryFault
 from ptx_emulator.memory import POISON
 

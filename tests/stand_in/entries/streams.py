@@ -1,7 +1,6 @@
 """Streams, events and graphs. Work never waits, so their part in ordering is only recorded."""
 
 import ctypes
-import threading
 
 from ..driver import DEFAULT_STREAMS, Driver, Int, entry, put
 from ..records import Event, Graph, Refusal, Status, Stream, require
@@ -90,11 +89,7 @@ def destroy_graph(d: Driver, graph: int) -> None:
     d.destroy(graph, Graph)
 
 
-_capture_modes = threading.local()
-
-
 @entry("cuThreadExchangeStreamCaptureMode")
 def exchange_capture_mode(d: Driver, mode: int) -> None:
-    previous = getattr(_capture_modes, "mode", 0)
-    _capture_modes.mode = ctypes.c_int.from_address(mode).value
+    previous, d.thread.capture_mode = d.thread.capture_mode, ctypes.c_int.from_address(mode).value
     put(mode, previous, ctypes.c_int)
