@@ -8,10 +8,7 @@ from cuda.bindings import driver as cuda
 
 from stand_in import A100, H100, Status
 
-
-def ok(result):
-    assert result[0] == 0, cuda.cuGetErrorString(result[0])
-    return result[1] if len(result) == 2 else result[1:]
+from .card import ok
 
 
 @pytest.fixture

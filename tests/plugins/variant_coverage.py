@@ -61,7 +61,7 @@ class VariantCoverage:
         except Error as error:
             return "failed", str(error)
         if missing:
-            return "failed", f"no test launched {len(missing)} variants:\n" + "\n".join(missing)
+            return "failed", "no test launched these variants:\n" + "\n".join(missing)
         return "passed", None
 
     def _report(self, outcome: Literal["passed", "failed", "skipped"], reason: str | None) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import stand_in
+import stand_in  # noqa: E402
 
 
 def _parse() -> argparse.Namespace:

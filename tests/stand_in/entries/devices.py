@@ -5,7 +5,7 @@ import os
 from functools import cache
 
 from ..driver import ENTRIES, Driver, Int, entry, put
-from ..records import Context, Status, require
+from ..records import Context, Refusal, Status, require
 
 
 @entry("cuGetProcAddress_v2", since=12000, needs_init=False)
@@ -16,6 +16,12 @@ def get_address(d: Driver, name: int, out: int, version: Int, flags: int, found:
     put(out, ctypes.cast(function, ctypes.c_void_p).value or 0)
     if found:
         put(found, not known, ctypes.c_int)
+
+
+@entry("cuGetExportTable", needs_init=False)
+def get_private_table(d: Driver, out: int, identifier: int) -> None:
+    """NVRTC calls this without checking that it exists, and does without the table."""
+    raise Refusal(Status.NOT_SUPPORTED, "the stand-in has no private interfaces")
 
 
 @entry("cuInit", needs_init=False)

@@ -1,0 +1,1 @@
+"""Tests of the emulator and of the stand-in driver."""
