@@ -115,9 +115,9 @@ def _layout(name: str, array: Any) -> Layout:
         raise InvalidArgument(
             f"{name} must have a shape and a dtype, but is {type(array).__name__}"
         )
+    if not all(hasattr(size, "__index__") and size >= 0 for size in array.shape):
+        raise InvalidArgument(f"{name} must have a shape of sizes from 0 up, not {array.shape}")
     shape, dtype = tuple(map(int, array.shape)), dtype_name(array.dtype, f"{name}'s dtype")
-    if any(size < 0 for size in shape):
-        raise InvalidArgument(f"{name} has a negative size in its shape {shape}")
     strides, address, item = row_major_strides(shape), 0, item_bytes(dtype)
     if hasattr(array, "storage_offset"):  # torch
         strides, address = array.stride(), array.storage_offset() * item

@@ -1,0 +1,108 @@
+"""Measures what a call costs the host: warm, with a new shape, and first in a process.
+
+python -m benchmarks.host_overhead [--kernels DIR]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+_SHAPE = (1, 128, 8, 128)
+_BURST = 200  # calls between synchronisations, too few to fill the driver's launch queue
+
+
+def _tensor(*shape: int) -> Any:
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _load_package(stack: ExitStack, kernels: str | None) -> Any:
+    import aot_attention
+
+    if kernels:
+        from aot_attention import _driver
+
+        stack.enter_context(_driver.override(catalog=kernels))
+    return aot_attention
+
+
+def warm_microseconds(call: Callable[[], object]) -> float:
+    """The median over bursts of the mean time to return, without waiting for the GPU."""
+    means = []
+    for _ in range(60):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_BURST):
+            call()
+        means.append((time.perf_counter() - start) / _BURST * 1e6)
+    return statistics.median(means[10:])
+
+
+def new_shape_microseconds(attention: Callable[..., object]) -> float:
+    """The median of single calls, each with a key length that no call has had."""
+    q, keys = _tensor(*_SHAPE), _tensor(1, 1024, *_SHAPE[2:])
+    times = []
+    for k in [keys[:, :length] for length in range(200, 1000)]:
+        start = time.perf_counter()
+        attention(q, k, k)
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
+
+
+def first_result_milliseconds(kernels: str | None) -> float:
+    """The median over new processes, each of which has a context before the clock starts."""
+    command = [sys.executable, os.path.abspath(__file__), "--first"]
+    command += ["--kernels", kernels] if kernels else []
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+
+
+def _time_first_result(kernels: str | None) -> float:
+    q, k, v = (_tensor(*_SHAPE) for _ in "qkv")
+    torch.cuda.synchronize()
+    with ExitStack() as stack:
+        start = time.perf_counter()
+        _load_package(stack, kernels).attention(q, k, v)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", help="a folder of kernels to use in place of the package's")
+    parser.add_argument("--first", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "this benchmark needs a GPU and a CUDA build of torch\n")
+    if options.first:
+        print(_time_first_result(options.kernels))
+        return 0
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16 {_SHAPE}")
+    q, k, v, out = (_tensor(*_SHAPE) for _ in range(4))
+    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with ExitStack() as stack:
+        attention = _load_package(stack, options.kernels).attention
+        calls: dict[str, Callable[[], object]] = {
+            "warm call": lambda: attention(q, k, v),
+            "warm call with out=": lambda: attention(q, k, v, out=out),
+            "warm call, causal, with LSE": lambda: attention(q, k, v, causal=True, return_lse=True),
+            "torch.empty_like, for scale": lambda: torch.empty_like(q),
+            "torch's own attention, for scale": lambda: sdpa(*heads_first),
+        }
+        for title, call in calls.items():
+            print(f"{title:<34}{warm_microseconds(call):8.1f} µs", flush=True)
+        print(f"{'call with a new shape':<34}{new_shape_microseconds(attention):8.1f} µs")
+    print(f"{'import and first result':<34}{first_result_milliseconds(options.kernels):8.1f} ms")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
