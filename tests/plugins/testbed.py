@@ -9,7 +9,7 @@ import pytest
 
 import aot_attention
 import stand_in
-from aot_attention import _driver
+from aot_attention import _driver, _native
 from aot_attention._catalog import Catalog
 
 PACKAGE = Path(aot_attention.__file__).parent
@@ -44,17 +44,7 @@ class Testbed:
         """Device 0, as far as the choice of kernels depends on it."""
         if self.driver:
             return stand_in.H100
-        from cuda.bindings import driver as cuda
-
-        cuda.cuInit(0)
-        major, minor, shared_bytes = (
-            cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0)[1]
-            for name in (
-                "COMPUTE_CAPABILITY_MAJOR",
-                "COMPUTE_CAPABILITY_MINOR",
-                "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
-            )
-        )
+        _, major, minor, _, shared_bytes, _ = _native.device_facts(0)
         return stand_in.Gpu(f"this sm_{major}{minor} card", (major, minor), shared_bytes)
 
     def runnable_variants(self) -> set[str]:
