@@ -1,0 +1,104 @@
+"""A variant's settings, and what they put where in shared memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass import Int32
+
+from aot_build.declaration import Traced
+
+from ..common import ptx
+from ..common.formats import FP8
+from ..common.pipeline import Ring
+from ..common.tma import SharedTile
+
+WARP_ROWS = 16
+_SCRATCH_PADDING = 32  # bytes after each row, which put a warp's stores in different banks
+
+
+@dataclass(frozen=True)
+class Config:
+    arch: str
+    dtype: Literal["float16", "bfloat16"]
+    head_dim: int  # of K and of V
+    block_keys: int
+    stages: int
+    kv_dtype: Literal["", "float8_e4m3fn"] = ""  # if it is not the query's
+    consumers: int = 4  # warps
+    producers: int = 4
+    store_columns: int = 64  # that the consumers add up and store at a time
+    min_blocks: int = 1
+    evict_first: bool = False
+
+    def __post_init__(self) -> None:
+        rules = {
+            "head_dim must be 64, 128, 192 or 256": self.head_dim in (64, 128, 192, 256),
+            "block_keys must be 16, 32, 64 or 128": self.block_keys in (16, 32, 64, 128),
+            "consumers and producers must be powers of two that divide stages": all(
+                warps in (1, 2, 4, 8) and self.stages % warps == 0
+                for warps in (self.consumers, self.producers)
+            ),
+            "store_columns must be 32, 64 or 128, and divide head_dim": (
+                self.store_columns in (32, 64, 128) and self.head_dim % self.store_columns == 0
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == "sm_90"
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_dtype == FP8
+
+    @property
+    def cache_item_bytes(self) -> int:
+        return 1 if self.fp8_cache else 2
+
+    @property
+    def tile(self) -> SharedTile:
+        """A block of K, or of V."""
+        return SharedTile(self.block_keys, self.head_dim * self.cache_item_bytes)
+
+
+class PolledRing(Ring):
+    """For Ampere, whose mbarriers can only be tested."""
+
+    def wait_full(self, item: Int32) -> None:
+        _poll(self.full_barrier(item), self._lap(item))
+
+    def wait_empty(self, item: Int32) -> None:
+        _poll(self._empty_barrier(item), self._lap(item) + 1)
+
+
+def _poll(barrier: Int32, phase: Int32) -> None:
+    text = """{ .reg .pred done;
+    POLL${:uid}: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
+    @!done nanosleep.u32 32;
+    @!done bra POLL${:uid}; }"""
+    ptx.asm(text, [], barrier, phase & 1)
+
+
+class Shared(Traced):
+    """A ring whose slots hold a block of K and then of V, and the consumers' unmerged rows."""
+
+    def __init__(self, config: Config, base: Int32 | int) -> None:
+        rows = config.consumers * WARP_ROWS
+        self._base, self.size = base, 0
+        self._slot_bytes = 2 * config.tile.size
+        self._slots = self._take(config.stages * self._slot_bytes)
+        self.scratch_row_bytes = config.store_columns * 4 + _SCRATCH_PADDING
+        self.outputs = self._take(rows * self.scratch_row_bytes)
+        self.lses = self._take(rows * 4)
+        barriers = self._take(Ring.barrier_bytes(config.stages))
+        self.ring = (Ring if config.is_hopper else PolledRing)(barriers, config.stages)
+
+    def slot_address(self, item: Int32) -> Int32:
+        return self._slots + self.ring.slot(item) * self._slot_bytes
+
+    def _take(self, size: int) -> Int32:
+        self.size += size
+        return self._base + (self.size - size)

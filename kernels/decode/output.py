@@ -1,0 +1,113 @@
+"""Adds up the consumer warps' shares of a piece through shared memory, and stores the rows."""
+
+from functools import reduce
+
+from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
+
+from aot_build.declaration import Parameters, Traced
+
+from ..common import ptx
+from ..common.division import Piece, partial_addresses
+from ..common.formats import pack_pair
+from ..common.fragments import THREAD_ROWS
+from ..common.softmax import LN_2, LOG2_E, LOWEST, Softmax
+from ..support.instructions import as_float, load, select
+from .layout import WARP_ROWS, Config, Shared
+from .products import Products
+from .work import Row, Tile
+
+_BARRIER = 1  # named, among the consumers
+_THREAD_COLUMNS = 8
+_NO_SINK = -0x800000  # the bits of -inf
+
+
+class Output(Traced):
+    """In the scratch, a share's rows follow those of the share that began one block earlier."""
+
+    def __init__(self, config: Config, p: Parameters, shared: Shared, tile: Tile) -> None:
+        self._config, self._p, self._shared, self._tile = config, p, shared, tile
+
+    def store(
+        self, piece: Piece, first_row: Int32, products: Products, softmax: Softmax, scale: Float32
+    ) -> None:
+        """All consumers call it. `first_row` is the warp's place in the scratch."""
+        config, shared, lane = self._config, self._shared, cute.arch.lane_idx()
+        finished = [softmax.finish(r, Float32(1.0)) for r in THREAD_ROWS]
+        for column in range(0, config.head_dim, config.store_columns):
+            self._synchronize()
+            for r, (total, lse) in enumerate(finished):
+                row = first_row + (lane >> 2) + 8 * r
+                if column == 0:
+                    ptx.store(shared.lses + row * 4, lse, where=(lane & 3) == 0)
+                factor = select(total == 0.0, Float32(0.0), ptx.reciprocal(total))
+                runs = products.output_runs(r)
+                length = len(runs[0])
+                address = (
+                    shared.outputs + row * shared.scratch_row_bytes + (lane & 3) * (length * 4)
+                )
+                for offset in range(0, config.store_columns, 4 * length):
+                    run = runs[(column + offset) // (4 * length)]
+                    ptx.store(address + offset * 4, *[value * factor for value in run])
+            self._synchronize()
+            self._store_columns(piece, column, scale)
+
+    def _synchronize(self) -> None:
+        cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=32 * self._config.consumers)
+
+    @cute.jit
+    def _store_columns(self, piece: Piece, first_column: Constexpr, scale: Float32) -> None:
+        p, config, thread = self._p, self._config, cute.arch.thread_idx()[0]
+        row_threads = config.store_columns // _THREAD_COLUMNS
+        offset = (thread & (row_threads - 1)) * _THREAD_COLUMNS
+        column = first_column + offset
+        index = thread >> (row_threads.bit_length() - 1)
+        while (index < self._tile.rows) & (column < p.out_dim):
+            row = self._tile.row(index)
+            values, lse = self._merge(index, offset, self._sink(piece, row), scale)
+            if piece.slot < 0:
+                self._store_result(piece.request, row, column, values, lse)
+            else:
+                out, lse_address = partial_addresses(p, piece.slot, row.token * p.heads + row.head)
+                for i in range_constexpr(0, _THREAD_COLUMNS, 4):
+                    ptx.store(out + Int64((column + i) * 4), *values[i : i + 4])
+                ptx.store(lse_address, lse, where=column == 0)
+            index += 32 * config.consumers // row_threads
+        cute.arch.sync_warp()
+
+    def _sink(self, piece: Piece, row: Row) -> Float32:
+        """A request's first piece carries it."""
+        p = self._p
+        address = p.sinks + Int64(row.head) * p.sinks_head_stride * 4
+        return as_float(load(address, 4, (p.sinks != 0) & (piece.first_block == 0), _NO_SINK)[0])
+
+    def _merge(
+        self, index: Int32, offset: Int32, sink: Float32, scale: Float32
+    ) -> tuple[list[Float32], Float32]:
+        shared, scratch_rows = self._shared, self._config.consumers * WARP_ROWS
+        lses, shares = [], []
+        for share in range(self._config.consumers):
+            row = index + (Int32(share * WARP_ROWS) << self._p.row_bits)
+            exists, row = row < scratch_rows, row & (scratch_rows - 1)
+            lses.append(select(exists, ptx.load(shared.lses + row * 4, Float32), -Float32.inf))
+            address = shared.outputs + row * shared.scratch_row_bytes + offset * 4
+            shares.append([x for i in (0, 16) for x in ptx.load_vector(address + i, Float32, 4)])
+        top = reduce(cute.arch.fmax, [*lses, sink], Float32(LOWEST))
+        weights = [ptx.exp2((lse - top) * LOG2_E) for lse in lses]
+        total = sum(weights, ptx.exp2((sink - top) * LOG2_E))
+        factor = select(total == 0.0, Float32(0.0), scale * ptx.reciprocal(total))
+        sums = [Float32(0.0)] * _THREAD_COLUMNS
+        for weight, values in zip(weights, shares, strict=True):
+            sums = [ptx.fma(weight, *pair) for pair in zip(values, sums, strict=True)]
+        return [value * factor for value in sums], top + ptx.log2(total) * LN_2
+
+    def _store_result(
+        self, request: Int32, row: Row, column: Int32, values: list[Float32], lse: Float32
+    ) -> None:
+        p, dtype = self._p, self._config.dtype
+        index = Int64(request) * p.out_batch_stride + Int64(row.token) * p.out_row_stride
+        index += Int64(row.head) * p.out_head_stride + Int64(column)
+        pairs = zip(values[::2], values[1::2], strict=True)
+        ptx.store(p.out + index * 2, *[pack_pair(dtype, *pair) for pair in pairs])
+        index = Int64(request) * p.lse_batch_stride + Int64(row.token) * p.lse_row_stride
+        index += Int64(row.head) * p.lse_head_stride
+        ptx.store(p.lse + index * 4, lse, where=(column == 0) & (p.lse != 0))

@@ -1,0 +1,138 @@
+"""A warp's two matrix products, for 16 query rows and one block of keys.
+
+An FP8 cache is widened in registers to float16, whatever the query's dtype: that takes the fewest
+instructions. A bfloat16 query is brought into float16's range by a power of two for each row.
+"""
+
+from functools import reduce
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from aot_build.declaration import Traced
+
+from ..common import ptx
+from ..common.formats import pack_pair, unpack_pair, widen_fp8
+from ..common.fragments import across_row, by_rows, pack_as_operand
+from ..support.instructions import as_float, as_word, load
+from .layout import Config
+
+_EVEN_BYTES_FIRST = 0x3120
+_QUERY_EXPONENT = 14  # of a rescaled row's largest element
+
+
+class Products(Traced):
+    def __init__(self, config: Config) -> None:
+        self._config, self._tile = config, config.tile
+        self._dtype = "float16" if config.fp8_cache else config.dtype
+        self._queries = cute.make_rmem_tensor(config.head_dim // 4, Int32)
+        self.scores = cute.make_rmem_tensor(config.block_keys // 2, Float32)
+        self.output = cute.make_rmem_tensor(config.head_dim // 2, Float32)
+        # What takes a widened cache element to its stored value.
+        self.cache_factor = 256.0 if config.fp8_cache and not config.is_hopper else 1.0
+
+    def load_queries(self, row: int, address: Int64, exists: Boolean, width: Int32) -> Float32:
+        """One of the thread's rows. Returns what takes its scores to products of stored values."""
+        config, quarter = self._config, cute.arch.lane_idx() & 3
+        size = 8 if config.fp8_cache else 4  # as many columns as a word of K holds
+        address += Int64(quarter * size)
+        words = []
+        for column in range(0, config.head_dim, 2 * size):
+            words += load(address + 2 * column, size, exists & (column < width))
+        factor = Float32(self.cache_factor)
+        if self._dtype != config.dtype:
+            words, inverse = _to_float16(words)
+            factor *= inverse
+        if config.fp8_cache and not config.is_hopper:
+            pairs = zip(words[::2], words[1::2], strict=True)
+            words = [ptx.permute_bytes(*pair, half) for pair in pairs for half in (0x5410, 0x7632)]
+        for i, word in enumerate(words):
+            self._queries[2 * i + row] = word
+        return factor
+
+    def score(self, slot: Int32) -> None:
+        lane, tile = cute.arch.lane_idx(), self._tile
+        own = slot + tile.offset(lane & 7, (lane >> 3) * 16)
+        self.scores.fill(0.0)
+        for byte in range(0, tile.row_bytes, 64):
+            for key in range(0, tile.rows, 8):
+                words = ptx.load_matrices(self._moved(own, key, byte), 4)
+                if self._config.fp8_cache:
+                    words = [pair for word in words for pair in self._widen_keys(word)]
+                first_step = byte // (16 * self._config.cache_item_bytes)
+                for i in range(0, len(words), 2):
+                    self._multiply(
+                        self.scores, key // 8, self._queries, first_step + i // 2, words[i : i + 2]
+                    )
+
+    def accumulate(self, slot: Int32) -> None:
+        """Adds the scores, which are weights by now, times V to the output."""
+        lane, tile = cute.arch.lane_idx(), self._tile
+        own = slot + tile.offset(lane & 15, (lane >> 4) * 16)
+        weights = cute.make_rmem_tensor(tile.rows // 4, Int32)
+        pack_as_operand(self._dtype, by_rows(self.scores), weights)
+        for key in range(0, tile.rows, 16):
+            for byte in range(0, tile.row_bytes, 32):
+                words = ptx.load_matrices(
+                    self._moved(own, key, byte) + tile.size, 4, transpose=True
+                )
+                operands = [words[:2], words[2:]]
+                if self._config.fp8_cache:  # 16 columns give their even ones, then their odd ones
+                    halves = [self._widen_alternately(word) for word in words]
+                    operands = [
+                        [halves[i][odd], halves[i + 1][odd]] for i in (0, 2) for odd in (0, 1)
+                    ]
+                first_tile = byte // (8 * self._config.cache_item_bytes)
+                for i, operand in enumerate(operands):
+                    self._multiply(self.output, first_tile + i, weights, key // 16, operand)
+
+    def output_runs(self, row: int) -> list[list[Float32]]:
+        """The thread's runs of adjacent columns. Those of a row's four lanes take turns."""
+        values = by_rows(self.output)
+        order = (0, 2, 1, 3) if self._config.fp8_cache else (0, 1)
+        starts = range(0, self._config.head_dim // 4, len(order))
+        return [[values[row, start + i] for i in order] for start in starts]
+
+    def _moved(self, address: Int32, rows: int, byte: int) -> Int32:
+        """A swizzled address, a multiple of 8 rows down and of the warp's own width along."""
+        box, within = divmod(byte, self._tile.span)
+        return (address ^ within) + (box * self._tile.box_bytes + rows * self._tile.span)
+
+    def _widen_keys(self, word: Int32) -> list[Int32]:
+        """The order of the columns is free, as long as `load_queries` has the same."""
+        return widen_fp8("float16", word) if self._config.is_hopper else _widen_by_bits(word)
+
+    def _widen_alternately(self, word: Int32) -> list[Int32]:
+        """Bytes 0 and 2, then bytes 1 and 3."""
+        if self._config.is_hopper:
+            return widen_fp8("float16", ptx.permute_bytes(word, word, _EVEN_BYTES_FIRST))
+        return _widen_by_bits(word)
+
+    def _multiply(
+        self, sums: cute.Tensor, tile: int, left: cute.Tensor, step: int, right: list[Int32]
+    ) -> None:
+        """Adds 16 columns of `left`, times `right`, to 8 columns of `sums`."""
+        kind = {"float16": "f16", "bfloat16": "bf16"}[self._dtype]
+        operands = ", ".join(ptx.registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
+        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+        a, c = [left[4 * step + i] for i in range(4)], [sums[4 * tile + i] for i in range(4)]
+        for i, value in enumerate(ptx.asm(text, [Float32] * 4, *a, *right, *c)):
+            sums[4 * tile + i] = value
+
+
+def _widen_by_bits(word: Int32) -> list[Int32]:
+    """Bytes 0 and 2, then 1 and 3, as float16 values 256 times too small. NaN reads as 480.
+
+    Adding a byte's sign bit to itself moves it one place up, out of float16's wider exponent.
+    """
+    pairs = [(word << 7) & 0x7F807F80, (word >> 1) & 0x7F807F80]
+    return [pair + (pair & 0x40004000) for pair in pairs]
+
+
+def _to_float16(words: list[Int32]) -> tuple[list[Int32], Float32]:
+    """A row of bfloat16 pairs times a power of two, and that power's inverse."""
+    pairs = [unpack_pair("bfloat16", word) for word in words]
+    largest = reduce(cute.arch.fmax, [ptx.absolute(value) for pair in pairs for value in pair])
+    exponent = as_word(across_row(largest, cute.arch.fmax)) >> 23
+    inverse = ptx.clamp(exponent - _QUERY_EXPONENT, 1, 240)  # biased by 127
+    factor = as_float((254 - inverse) << 23)
+    return [pack_pair("float16", a * factor, b * factor) for a, b in pairs], as_float(inverse << 23)

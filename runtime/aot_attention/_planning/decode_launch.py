@@ -1,0 +1,145 @@
+"""Plans the decode kernel: its variant, its tiles of query rows and the way it reads the cache."""
+
+import math
+
+from .._catalog import Kernel
+from .._errors import Unsupported
+from .._plan import Argument
+from .arguments import (
+    mask_arguments,
+    modifier_arguments,
+    paging_arguments,
+    scale_arguments,
+    strided,
+)
+from .builder import PlanBuilder, ceil_div
+from .copy import plan_copy
+from .decode_division import Workload, plan_combine, plan_division
+from .forward import stage_inputs
+from .forward_hopper import _block_map
+from .problem import Lengths, Problem
+
+_WARP_ROWS = 16
+_LEAST_BOX_ROWS = 8  # smaller pages are quicker through cp.async
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+_PIECE_COST = 2  # blocks
+_LEAST_STRETCH = 4  # blocks: one for each consumer
+_FULL_ENOUGH = 0.7  # this share of the multiprocessors can draw all of the memory's bandwidth
+_MOST_WAVES = 4
+
+
+def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
+    """For a 16-bit query. The arrays still have the caller's layouts."""
+    problem = stage_inputs(builder, problem, is_cache=True)
+    out = problem.out
+    if not out.is_vectorized:
+        problem = problem._replace(out=builder.scratch(out.shape, out.dtype))
+    _launch(builder, problem, splits)
+    if not out.is_vectorized:
+        plan_copy(builder, problem.out, out)
+
+
+def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
+    kernel = _choose_kernel(builder, problem)
+    _, tokens, heads, head_dim = problem.q.shape
+    pack = 1 if problem.pack_gqa is False else problem.group
+    row_warps = min(ceil_div(tokens * pack, _WARP_ROWS), kernel.size("consumers"))
+    row_bits = (row_warps - 1).bit_length()
+    row_tiles = ceil_div(tokens * pack, _WARP_ROWS << row_bits)
+    tiles = heads // pack * row_tiles
+
+    lengths = problem.lengths or Lengths()
+    box_rows = _box_rows(kernel, problem)
+    alignment = box_rows if box_rows and problem.page_table else 1
+    window = problem.mask.left + tokens + problem.mask.right + alignment - 1
+    work = Workload(
+        most_blocks=ceil_div(min(problem.key_capacity, window), kernel.size("block_keys")),
+        is_uniform=lengths.seqused_k is None and lengths.cache_leftpad is None,
+        parts=_count_parts(builder, kernel, tiles),
+        splits=splits,
+        piece_cost=_PIECE_COST,
+        least_stretch=_LEAST_STRETCH,
+    )
+    division = plan_division(builder, work, problem.out)
+    arguments = {
+        **division.arguments,
+        **strided("q", problem.q, "batch", "row", "head"),
+        "tokens": tokens,
+        "heads": heads,
+        "head_dim": head_dim,
+        "group": problem.group,
+        "pack": pack,
+        "row_bits": row_bits,
+        "row_tiles": row_tiles,
+        "tiles": tiles,
+        **strided("cache_seqlens", lengths.seqused_k, "batch"),
+        **strided("cache_leftpad", lengths.cache_leftpad, "batch"),
+        **strided("cache_batch_idx", lengths.cache_batch_idx, "batch"),
+        "capacity": problem.key_capacity,
+        "cache_rows": (problem.page_table or problem.k).shape[0],
+        "key_alignment": alignment,
+        **_cache_arguments(kernel, problem, box_rows),
+        **mask_arguments(problem),
+        **paging_arguments(problem),
+        **scale_arguments(problem.scores),
+        **modifier_arguments(problem.scores),
+        **strided("out", problem.out, "batch", "row", "head"),
+        **strided("lse", problem.lse, "batch", "head", "row"),
+    }
+    builder.launch(kernel, division.parts * tiles, arguments)
+    plan_combine(builder, division, problem.out, problem.lse)
+
+
+def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
+    """The narrowest variant that holds the problem, and of those the first that fits the GPU."""
+    q, k, v, device = problem.q, problem.k, problem.v, builder.device
+    wanted = {"dtype": q.dtype, "kv_dtype": "" if k.dtype == q.dtype else k.dtype}
+    candidates = [
+        kernel
+        for kernel in device.catalog.family("decode", device.arch)
+        if wanted.items() <= kernel.config.items()
+        and kernel.size("head_dim") >= max(k.shape[3], v.shape[3])
+    ]
+    if not candidates:
+        raise Unsupported(
+            f"this build has no {device.arch} decode kernel for {q.dtype} queries, a {k.dtype} "
+            f"cache and head dims {k.shape[3]} and {v.shape[3]}. Install the full wheel, or add "
+            "the variant to the manifest and build again."
+        )
+    return min(candidates, key=lambda c: (c.shared_bytes > device.shared_bytes, c.size("head_dim")))
+
+
+def _count_parts(builder: PlanBuilder, kernel: Kernel, tiles: int) -> int:
+    """A part is one block for each tile. They fill one wave, or else a few, nearly."""
+    device = builder.device
+    fitting = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (
+        kernel.shared_bytes + _RESERVED_SHARED_BYTES
+    )
+    wave = device.multiprocessors * max(min(fitting, kernel.size("min_blocks")), 1)
+    for waves in range(1, _MOST_WAVES + 1):
+        parts = waves * wave // tiles
+        if parts * tiles >= (waves - 1 + _FULL_ENOUGH) * wave:
+            return parts
+    return max(parts, 1)
+
+
+def _box_rows(kernel: Kernel, problem: Problem) -> int:
+    """The keys in one TMA box, which never straddles pages. 0 where cp.async must serve."""
+    if kernel.arch != "sm_90" or not problem.key_capacity:
+        return 0
+    if problem.page_table is None:
+        return kernel.size("block_keys")
+    if problem.lengths is not None and problem.lengths.cache_leftpad is not None:
+        return 0  # a box could not leave out the padding at its start
+    rows = math.gcd(problem.k.shape[1], kernel.size("block_keys"))
+    return rows if rows >= _LEAST_BOX_ROWS else 0
+
+
+def _cache_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:
+    arguments: dict[str, Argument] = {"box_rows": box_rows}
+    for name, cache in (("k", problem.k), ("v", problem.v)):
+        arguments |= strided(name, cache, "batch", "row", "head")
+        arguments[f"{name}_map"] = box_rows and _block_map(
+            problem, cache, box_rows, kernel.size("span")
+        )
+    return arguments

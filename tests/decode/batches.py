@@ -1,0 +1,63 @@
+"""Random batches of requests against a cache, with NaN in every slot that they do not use."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import checking
+from checking import ints, normal, paged
+from device_views import poisoned
+
+FUNCTION = "attention_with_kvcache"
+
+
+class Batch(NamedTuple):
+    lengths: tuple[int, ...]
+    tokens: int = 1
+    heads: int = 4
+    kv_heads: int = 1
+    dim: int = 64
+    value_dim: int | None = None
+    dtype: str = "bfloat16"
+    kv_dtype: str | None = None
+    page_size: int | None = None
+    spare: int = 1  # slots after the longest request, or entries of the page table
+    leftpad: tuple[int, ...] | None = None
+
+    def draw(self, rng):
+        """(q, k_cache, v_cache), and the keywords that say where the keys lie."""
+        q = normal(rng, (len(self.lengths), self.tokens, self.heads, self.dim), self.dtype)
+        keys, values = self._rows(rng, self.dim), self._rows(rng, self.value_dim or self.dim)
+        where = {"cache_seqlens": ints(*self.lengths)}
+        if self.leftpad:
+            where["cache_leftpad"] = ints(*self.leftpad)
+        if self.page_size:
+            k, v, table = paged(rng, [keys, values], self.page_size, spare_entries=self.spare)
+            return (q, k, v), {**where, "page_table": table}
+        return (q, self._stacked(keys), self._stacked(values)), where
+
+    def check(self, rng, **options):
+        operands, where = self.draw(rng)
+        return checking.check(FUNCTION, *operands, **where, **options)
+
+    def _rows(self, rng, width):
+        dtype = self.kv_dtype or self.dtype
+        requests = [normal(rng, (length, self.kv_heads, width), dtype) for length in self.lengths]
+        for rows, padding in zip(requests, self.leftpad or (), strict=False):
+            rows[:padding] = np.nan
+        return requests
+
+    def _stacked(self, requests):
+        shape = (len(requests), max(self.lengths) + self.spare, *requests[0].shape[1:])
+        cache = poisoned(shape, requests[0].dtype)
+        for slots, rows in zip(cache, requests, strict=True):
+            slots[: len(rows)] = rows
+        return cache
+
+
+def families(result):
+    return [kernel.family for kernel in result.kernels]
+
+
+def floats(rng, low, high, *shape):
+    return rng.uniform(low, high, shape).astype(np.float32)
