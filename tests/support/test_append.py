@@ -75,6 +75,10 @@ def test_disordered_offsets_stay_inside_the_caches(arch):
     assert np.isin(written[~np.isnan(written)], arrays[0].numpy()).all()
 
 
+def test_a_cache_may_have_rows_to_spare(arch):
+    assert check(*tokens((2, 1, 1)), *caches((5, 4, 1)), cache_seqlens=ints(3, 0)) == 2
+
+
 def test_cache_batch_idx(arch):
     options = {"cache_seqlens": ints(1, 0, 2, 0), "cache_batch_idx": ints(4, -1, 0, 5)}
     assert check(*tokens((4, 2, 1)), *caches((5, 4, 1)), **options) == 4
@@ -187,7 +191,7 @@ ALL_FP8 = {
         ({"cache_seqlens": ints(0)}, InvalidArgument, r"cache_seqlens must have shape \(2,\)"),
         ({"cache_seqlens": zeros(2, dtype="i8")}, InvalidArgument, "cache_seqlens .*int"),
         ({"cache_batch_idx": ints(0)}, InvalidArgument, "cache_batch_idx must have shape"),
-        ({"page_table": zeros(3, 1, dtype="i4")}, InvalidArgument, "page_table has a batch of 3"),
+        ({"page_table": zeros(1, 1, dtype="i4")}, InvalidArgument, "page_table has a batch of 1"),
         ({"k_scale": zeros(3, dtype="f4")}, InvalidArgument, "k_scale .* does not broadcast"),
         ({**ALL_FP8, "v_scale": 2.0}, Unsupported, "leave out k_scale and v_scale"),
     ],

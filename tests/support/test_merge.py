@@ -107,16 +107,13 @@ def test_bits_ignore_the_batch_and_trailing_empty_parts(arch, dtype, parts):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_skipping_empty_parts_changes_no_bit(arch, dtype, monkeypatch):
-    outs, lses = states(21, (1, 2, 3, 16), dtype)
-    eager = check(outs, lses)
-    # Only large merges skip. Another rank makes this call miss the plan of the last.
-    monkeypatch.setattr("aot_attention._planning.merge._EAGER_BYTES", 0)
-    arrays = upload(outs[:, 0]), upload(lses[:, 0])
+def test_skipping_empty_parts_changes_no_bit(arch, dtype):
+    outs, lses = states(21, (50, 1, 8, 128), dtype)
+    arrays = upload(outs), upload(lses)
     (step,) = aot_attention.explain(aot_attention.merge_states, *arrays)._steps
-    assert step.arguments["skips_empty_parts"]
-    for actual, expected in zip(merge(outs[:, 0], lses[:, 0]), eager, strict=True):
-        assert_same_bits(actual, expected[0])
+    assert step.arguments["skips_empty_parts"], "only a large merge skips"
+    for large, small in zip(check(outs, lses), merge(outs[:, :2], lses[:, :2]), strict=True):
+        assert_same_bits(large[:2], small)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2, 8), (2, 0, 2, 8), (2, 3, 2, 0)])

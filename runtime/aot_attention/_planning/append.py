@@ -96,10 +96,10 @@ def _slot_arguments(builder: PlanBuilder, cache: View, sequences: int) -> dict[s
                 f"page_table addresses {capacity} slots for each sequence; "
                 "it must be under 2^30: pass fewer of its columns"
             )
-    if indices is None and indexed.shape[0] != sequences:
+    if indices is None and indexed.shape[0] < sequences:
         raise InvalidArgument(
             f"{indexed.address.buffer} has a batch of {indexed.shape[0]}, but there are "
-            f"{sequences} sequences: slice it, or pass cache_batch_idx"
+            f"{sequences} sequences: each needs its own row, or one that cache_batch_idx names"
         )
     return {
         **strided("cache_seqlens", lengths, "batch"),

@@ -8,7 +8,8 @@ from .checks import check_dtype, exact, required
 from .items import DTYPE_CODES, launch_items
 
 _DTYPES = ("float32", "float16", "bfloat16")
-# Up to this size, reading empty parts costs less than waiting for the LSEs that say which they are.
+# Skipping empty parts means waiting for their LSEs first. That pays only above this size, and with
+# more parts than one lane takes: with four, the wait costs a seventh of an H100's bandwidth.
 _EAGER_BYTES = 2 << 20
 
 
@@ -36,7 +37,7 @@ def plan_merge(builder: PlanBuilder, outs: View, lses: View, out: View, lse: Vie
         "out_dtype": DTYPE_CODES[out.dtype],
         "group_bits": group_bits,
         "has_aligned_rows": int(outs.has_aligned_rows),
-        "skips_empty_parts": int(is_large),
+        "skips_empty_parts": int(is_large and group_bits > 0),
     }
     vectors = max(ceil_div(row_bytes, VECTOR_BYTES), 1)  # a row with no columns still has an LSE
     launch_items(builder, kernel, (batch, rows, heads, vectors), arguments, 1 << group_bits)
