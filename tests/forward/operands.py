@@ -1,15 +1,10 @@
-"""Random host operands. An emulated call takes seconds, so most cases of a list are `on_gpu`."""
+"""Random host operands."""
 
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 from checking import normal, offsets, paged
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 class Heads(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 import aot_attention
 from checking import FP8, check, ints, normal, run
 
-from .operands import Heads, factors, on_gpu, slopes
+from .operands import Heads, factors, slopes
 
 hopper = pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
 
@@ -19,8 +19,8 @@ def test_every_fp8_value_is_read_exactly(arch, dtype):
     np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32))
 
 
-@pytest.mark.parametrize("dim", [80, *map(on_gpu, (9, 64, 72, 96, 128, 192, 256))])
-@pytest.mark.parametrize("dtype", ["float16", on_gpu("bfloat16")])
+@pytest.mark.parametrize("dim", [80, 9, 64, 72, 96, 128, 192, 256])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_fp8_keys_under_a_wide_query(arch, rng, dtype, dim):
     q, k, v = Heads(4, 2, dim, dtype=dtype, kv_dtype=FP8).batched(rng, 9, 150)
     k[:, 141:] = v[:, 141:] = np.nan
@@ -29,8 +29,8 @@ def test_fp8_keys_under_a_wide_query(arch, rng, dtype, dim):
 
 
 @hopper
-@pytest.mark.parametrize("dim", [48, *map(on_gpu, (16, 64, 96, 128, 144, 192, 256))])
-@pytest.mark.parametrize("causal", [True, on_gpu(False)])
+@pytest.mark.parametrize("dim", [48, 16, 64, 96, 128, 144, 192, 256])
+@pytest.mark.parametrize("causal", [True, False])
 def test_fp8_queries_with_scales(arch, rng, dim, causal):
     q, k, v, *starts = Heads(4, 2, dim, dtype=FP8).packed(rng, [30, 5], [270, 20])
     k[260:270] = v[260:270] = np.nan
@@ -39,7 +39,7 @@ def test_fp8_queries_with_scales(arch, rng, dim, causal):
 
 
 @hopper
-@pytest.mark.parametrize("page_size", [16, on_gpu(3), on_gpu(256)])
+@pytest.mark.parametrize("page_size", [16, 3, 256])
 def test_fp8_queries_with_every_other_option(arch, rng, page_size):
     operands, table = Heads(3, dtype=FP8).paged(rng, [11], [290], page_size)
     options = {"softcap": 4.0, "alibi_slopes": slopes(rng, 3), "sinks": normal(rng, 3, "float32")}
@@ -57,9 +57,9 @@ def test_each_fp8_query_finds_its_own_value(arch, rng):
 
 
 @hopper
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.gpu
 def test_fp8_sums_of_128k_keys_keep_their_bits(arch, rng, dim, causal):
     levels = np.linspace(1, 1.875, 8).astype(FP8)
     v = levels[rng.integers(8, size=(1, 131072, 1, dim), dtype=np.uint8)]

@@ -4,19 +4,11 @@ import pytest
 
 from checking import check, normal
 
-from .operands import Heads, on_gpu, slopes
-
-EMULATED_GROUPS = [(3, True), (7, None), (71, True), (3, False)]
+from .operands import Heads, slopes
 
 
-@pytest.mark.parametrize(
-    ("group", "pack_gqa"),
-    [
-        (group, pack) if (group, pack) in EMULATED_GROUPS else on_gpu(group, pack)
-        for group in (1, 2, 3, 7, 8, 71, 128, 200)
-        for pack in (None, True, False)
-    ],
-)
+@pytest.mark.parametrize("group", [1, 2, 3, 7, 8, 71, 128, 200])
+@pytest.mark.parametrize("pack_gqa", [None, True, False])
 def test_groups(arch, rng, group, pack_gqa):
     heads = 2 * group
     operands = Heads(heads, 2).batched(rng, 2 + 130 // group, 60)
@@ -24,7 +16,6 @@ def test_groups(arch, rng, group, pack_gqa):
     check("attention", *operands, causal=True, sinks=sinks, pack_gqa=pack_gqa)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("group", [3, 7, 71])
 @pytest.mark.parametrize("pack_gqa", [None, True, False])
 def test_groups_of_packed_sequences(arch, rng, group, pack_gqa):
@@ -36,12 +27,11 @@ def test_groups_of_packed_sequences(arch, rng, group, pack_gqa):
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
     [
-        (72, 72),
         (136, 40),
         (5, 19),
-        *(on_gpu(dim, dim) for dim in (1, 2, 7, 63, 65, 100, 129, 255)),
-        *(on_gpu(dim, dim) for dim in range(8, 257, 8) if dim != 72),
-        *(on_gpu(*dims) for dims in [(192, 128), (64, 256), (256, 8), (128, 64), (160, 136)]),
+        *((dim, dim) for dim in (1, 2, 7, 63, 65, 100, 129, 255)),
+        *((dim, dim) for dim in range(8, 257, 8)),
+        *[(192, 128), (64, 256), (256, 8), (128, 64), (160, 136)],
     ],
 )
 def test_head_dims(arch, rng, dim, value_dim):
@@ -52,7 +42,7 @@ def test_head_dims(arch, rng, dim, value_dim):
     assert copied == bool(dim % 8 or value_dim % 8)
 
 
-@pytest.mark.parametrize("arch", ["sm_86", on_gpu("sm_89")], indirect=True)
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89"], indirect=True)
 def test_the_widest_heads_fit_small_shared_memory(arch, rng):
     result = check("attention", *Heads(dim=256).batched(rng, 21, 70))
     assert max(kernel.shared_bytes for kernel in result.kernels) <= 99 * 1024

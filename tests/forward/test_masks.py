@@ -6,7 +6,7 @@ import pytest
 from aot_attention import _driver
 from checking import check, ints, normal
 
-from .operands import Heads, on_gpu, slopes
+from .operands import Heads, slopes
 
 
 @pytest.mark.parametrize(
@@ -15,18 +15,18 @@ from .operands import Heads, on_gpu, slopes
         (140, 270, {"window": (100, 9)}),
         (140, 200, {"causal": True, "align": "top_left", "window": (3, 50)}),
         (10, 700, {"window": (130, None)}),
-        on_gpu(257, 257, {}),
-        on_gpu(256, 256, {"causal": True}),
-        on_gpu(1, 1000, {"causal": True}),
-        on_gpu(1, 1000, {"causal": True, "align": "top_left"}),
-        on_gpu(700, 130, {"causal": True, "align": "top_left"}),
-        on_gpu(700, 130, {"window": (20, 20), "align": "top_left"}),
-        on_gpu(700, 130, {"window": (None, 200)}),
-        on_gpu(400, 400, {"window": (0, 0)}),
-        on_gpu(400, 900, {"window": (127, 0)}),
-        on_gpu(400, 900, {"window": (128, 128)}),
-        on_gpu(400, 900, {"window": (2**31 - 1, 2**40)}),
-        on_gpu(900, 400, {"window": (2**30 - 1, 2**30 - 1)}),
+        (257, 257, {}),
+        (256, 256, {"causal": True}),
+        (1, 1000, {"causal": True}),
+        (1, 1000, {"causal": True, "align": "top_left"}),
+        (700, 130, {"causal": True, "align": "top_left"}),
+        (700, 130, {"window": (20, 20), "align": "top_left"}),
+        (700, 130, {"window": (None, 200)}),
+        (400, 400, {"window": (0, 0)}),
+        (400, 900, {"window": (127, 0)}),
+        (400, 900, {"window": (128, 128)}),
+        (400, 900, {"window": (2**31 - 1, 2**40)}),
+        (900, 400, {"window": (2**30 - 1, 2**30 - 1)}),
     ],
     ids=str,
 )
@@ -34,14 +34,13 @@ def test_masks(arch, rng, queries, keys, options):
     check("attention", *Heads(dtype="float16").batched(rng, queries, keys), **options)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(270, 70), on_gpu(2048, 1024)])
+@pytest.mark.parametrize(("queries", "keys"), [(270, 70), (2048, 1024)])
 def test_causal_rows_before_the_first_key_are_zeros(arch, rng, queries, keys):
     out, lse, _ = check("attention", *Heads().batched(rng, queries, keys), causal=True)
     assert not out[:, : queries - keys].any()
     assert np.isneginf(lse[..., : queries - keys]).all()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize("causal", [False, True])
 def test_lengths_on_both_sides_of_every_tile_edge(arch, rng, dim, causal):
@@ -50,7 +49,7 @@ def test_lengths_on_both_sides_of_every_tile_edge(arch, rng, dim, causal):
     check("attention_varlen", *operands, causal=causal)
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, on_gpu({}), on_gpu({"window": (30, 4)})])
+@pytest.mark.parametrize("options", [{"causal": True}, {}, {"window": (30, 4)}])
 def test_used_lengths_hide_the_padding(arch, rng, options):
     q, k, v = Heads(2).batched(rng, 40, 150, batch=4)
     seqused_q, seqused_k = ints(40, 7, 0, 33), ints(32, 141, 96, 0)
@@ -67,7 +66,7 @@ def test_wrong_used_lengths_are_clamped(arch, rng):
     check("attention", *Heads().batched(rng, 20, 30, batch=3), causal=True, **used)
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, on_gpu({})])
+@pytest.mark.parametrize("options", [{"causal": True}, {}])
 def test_one_block_works_through_every_tile(arch, rng, options):
     with _driver.override(multiprocessors=1):
         check("attention", *Heads(2, 2).batched(rng, 9, 140, batch=2), **options)

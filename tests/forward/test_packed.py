@@ -5,12 +5,12 @@ import pytest
 
 from checking import Result, assert_same_bits, check, ints, judge, normal, offsets, run
 
-from .operands import Heads, factors, on_gpu, slopes
+from .operands import Heads, factors, slopes
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"causal": True}, on_gpu({}), on_gpu({"window": (40, 3), "align": "top_left"})],
+    [{"causal": True}, {}, {"window": (40, 3), "align": "top_left"}],
     ids=str,
 )
 def test_a_ragged_batch(arch, rng, options):
@@ -22,7 +22,7 @@ def test_a_ragged_batch(arch, rng, options):
     assert out[3:8].any(axis=-1).all()
 
 
-@pytest.mark.parametrize(("rows", "first", "end"), [(30, 3, 28), on_gpu(946, 0, 944)])
+@pytest.mark.parametrize(("rows", "first", "end"), [(30, 3, 28), (946, 0, 944)])
 def test_rows_outside_every_sequence_are_zeros(arch, rng, rows, first, end):
     q, k, v, _, _ = Heads(2).packed(rng, [rows], [rows])
     for array in (q, k, v):
@@ -33,8 +33,8 @@ def test_rows_outside_every_sequence_are_zeros(arch, rng, rows, first, end):
     assert not out[end:].any()
 
 
-@pytest.mark.parametrize("poison", [np.nan, on_gpu(np.inf)])
-@pytest.mark.parametrize("options", [{}, on_gpu({"causal": True}), on_gpu({"softcap": 9.0})])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 9.0}])
 def test_neighbours_never_affect_a_sequence(arch, rng, poison, options):
     q, k, v, *starts = Heads(2).packed(rng, [5, 20, 9], [7, 141, 30])
     rows, keys = slice(5, 25), slice(7, 148)
@@ -64,21 +64,20 @@ def test_empty_batches(arch, rng, queries, keys):
     assert not check("attention_varlen", *Heads().packed(rng, queries, keys)).out.any()
 
 
-@pytest.mark.gpu
 def test_more_sequences_than_one_block_sorts(arch, rng):
     queries, keys = rng.integers(0, 6, (2, 1100))
     check("attention_varlen", *Heads(2).packed(rng, queries, keys), causal=True)
 
 
-@pytest.mark.parametrize("splits", [3, on_gpu(2), on_gpu(17), on_gpu(256)])
-@pytest.mark.parametrize("options", [{"causal": True}, on_gpu({"window": (150, 2)})], ids=str)
+@pytest.mark.parametrize("splits", [3, 2, 17, 256])
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (150, 2)}], ids=str)
 def test_splits_even_more_than_key_blocks(arch, rng, splits, options):
     operands = Heads(2, value_dim=40).packed(rng, [9, 3, 2], [300, 20, 0])
     extras = {"sinks": np.array([1, -np.inf], np.float32), "alibi_slopes": slopes(rng, 2)}
     check("attention_varlen", *operands, num_splits=splits, v_scale=0.5, **extras, **options)
 
 
-@pytest.mark.parametrize("hint", [1, on_gpu(0), on_gpu(140), on_gpu(2**40)])
+@pytest.mark.parametrize("hint", [1, 0, 140, 2**40])
 def test_hints_change_no_bit(arch, rng, hint):
     operands = Heads().packed(rng, [133], [140])
     plain = run("attention_varlen", *operands, causal=True)
@@ -89,9 +88,9 @@ def test_hints_change_no_bit(arch, rng, hint):
 
 @pytest.mark.parametrize(
     ("others", "splits", "pack_gqa"),
-    [(1, 2, True), on_gpu(40, 1, True), on_gpu(40, 1, False), on_gpu(40, 5, False)],
+    [(1, 2, True), (40, 1, True), (40, 1, False), (40, 5, False)],
 )
-@pytest.mark.parametrize("causal", [True, on_gpu(False)])
+@pytest.mark.parametrize("causal", [True, False])
 def test_the_rest_of_a_packed_batch_changes_no_bit(arch, rng, others, splits, pack_gqa, causal):
     queries, keys = rng.integers(1, 10 * others, (2, others))
     q, k, v, *starts = Heads(2).packed(rng, [*queries, 13], [*keys, 290])
@@ -103,9 +102,9 @@ def test_the_rest_of_a_packed_batch_changes_no_bit(arch, rng, others, splits, pa
     assert_same_bits(among.lse[:, -13:], alone.lse)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.gpu
 def test_the_size_of_a_batch_changes_no_bit(arch, rng, dim, causal):
     operands = Heads(4, 2, dim).batched(rng, 300, 700)
     options = {"causal": causal, "pack_gqa": True}

@@ -6,11 +6,11 @@ import pytest
 from checking import FP8, HUGE_PAGE, check, ints
 from device_views import padded, stepped, transposed
 
-from .operands import Heads, factors, on_gpu
+from .operands import Heads, factors
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 16, 64, 256, on_gpu(8), on_gpu(48), on_gpu(128)])
-@pytest.mark.parametrize("shape", [Heads(2), on_gpu(Heads(6, 2, 128)), on_gpu(Heads(1, 1, 200))])
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64, 256, 8, 48, 128])
+@pytest.mark.parametrize("shape", [Heads(2), Heads(6, 2, 128), Heads(1, 1, 200)])
 def test_page_sizes(arch, rng, page_size, shape):
     operands, table = shape.paged(rng, [9, 2, 1], [270, 17, 0], page_size)
     check("attention_varlen", *operands, page_table=table, causal=True)
@@ -21,7 +21,7 @@ def test_a_table_with_no_spare_entry_and_no_key_offsets(arch, rng):
     check("attention_varlen", *operands, None, seqused_k=ints(17), page_table=table)
 
 
-@pytest.mark.parametrize("page_size", [16, on_gpu(3), on_gpu(256)])
+@pytest.mark.parametrize("page_size", [16, 3, 256])
 def test_wrong_lengths_and_page_numbers_are_clamped(arch, rng, page_size):
     q, k, v = Heads().batched(rng, 2, page_size, batch=3)
     table = np.array([[2, 0], [-1, HUGE_PAGE], [3, -(2**31)]], np.int32)
@@ -29,7 +29,7 @@ def test_wrong_lengths_and_page_numbers_are_clamped(arch, rng, page_size):
     check("attention_varlen", q.reshape(6, 1, 64), k, v, ints(0, 2, 4, 6), None, **options)
 
 
-@pytest.mark.parametrize("page_size", [16, on_gpu(1), on_gpu(3), on_gpu(64), on_gpu(128)])
+@pytest.mark.parametrize("page_size", [16, 1, 3, 64, 128])
 def test_pages_before_the_window_may_be_freed(arch, rng, page_size):
     (q, k, v, *starts), table = Heads().paged(rng, [5], [400], page_size)
     freed = (400 - 5 - 60) // page_size
@@ -38,8 +38,8 @@ def test_pages_before_the_window_may_be_freed(arch, rng, page_size):
     check("attention_varlen", q, k, v, *starts, page_table=table, window=(60, 0))
 
 
-@pytest.mark.parametrize("page_size", [5, on_gpu(64)])
-@pytest.mark.parametrize("kv_dtype", [FP8, on_gpu(None)])
+@pytest.mark.parametrize("page_size", [5, 64])
+@pytest.mark.parametrize("kv_dtype", [FP8, None])
 def test_a_strided_cache_with_splits(arch, rng, page_size, kv_dtype):
     shape = Heads(4, 2, kv_dtype=kv_dtype)
     (q, k, v, *starts), table = shape.paged(rng, [6], [150], page_size)

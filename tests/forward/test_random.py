@@ -7,23 +7,21 @@ from aot_attention import _driver
 from checking import FP8, check, guarded, ints, normal, output_dtype
 from device_views import padded, shifted, stepped, transposed
 
-from .operands import Heads, factors, on_gpu, slopes
+from .operands import Heads, factors, slopes
 
-EMULATED_DRAWS, DRAWS = 5, 200
+EMULATED_DRAWS, DRAWS = 60, 250
 
 
 class Draw:
-    """One call. The first seeds draw small ones, for the emulator."""
+    """One call: the function's `name`, its `args` and its `options`."""
 
     def __init__(self, seed, arch):
         self.rng = np.random.default_rng(seed)
-        self.is_small = seed < EMULATED_DRAWS
         self.kind = ("batched", "packed", "paged")[seed % 3]
         self.shape = self._heads(arch)
-        batch = self.pick(1, 2) if self.is_small else self.pick(1, 2, 3, 5)
-        most_queries, most_keys = (30, 200) if self.is_small else (900 // self.shape.heads, 700)
-        self.queries = [self._length(min(most_queries, 400)) for _ in range(batch)]
-        self.keys = [self._length(most_keys) for _ in range(batch)]
+        batch = self.pick(1, 2, 3, 5)
+        self.queries = [self._length(min(900 // self.shape.heads, 400)) for _ in range(batch)]
+        self.keys = [self._length(700) for _ in range(batch)]
         # Enough values that the baseline's largest error is no matter of luck.
         self.queries[0], self.keys[0] = self.queries[0] + 8, self.keys[0] + 8
         self.options = self._scores(batch)
@@ -123,7 +121,11 @@ class Draw:
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < EMULATED_DRAWS else on_gpu(seed) for seed in range(DRAWS)]
+    "seed",
+    [
+        seed if seed < EMULATED_DRAWS else pytest.param(seed, marks=pytest.mark.gpu)
+        for seed in range(DRAWS)
+    ],
 )
 def test_random_calls(arch, seed):
     draw = Draw(seed, arch)

@@ -7,7 +7,7 @@ import pytest
 from checking import assert_close, check, normal
 from device_views import padded, shifted, stepped, transposed
 
-from .operands import Heads, factors, on_gpu, slopes
+from .operands import Heads, factors, slopes
 
 
 def constant(value, dtype="bfloat16"):
@@ -19,7 +19,7 @@ def test_a_huge_score_does_not_overflow(arch):
     assert (check("attention", huge, huge, huge).out == huge).all()
 
 
-@pytest.mark.parametrize("dtype", ["float16", on_gpu("bfloat16")])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_hugely_negative_score_is_not_a_mask(arch, dtype):
     q, k, v = (constant(value, dtype) for value in (128, -64, 1))
     assert (check("attention", q, k, v, scale=1.0).out == 1).all()
@@ -41,17 +41,17 @@ def test_a_scale_of_zero_averages_the_visible_values(arch, rng):
     "options",
     [
         {"scale": -0.1},
-        on_gpu({"scale": -0.1, "softcap": 2.0}),
-        on_gpu({"scale": 0.0, "softcap": 2.0}),
-        on_gpu({"scale": 0.0, "sinks": np.ones(1, np.float32)}),
-        on_gpu({"scale": 0.0, "alibi_slopes": np.full(1, 0.1, np.float32)}),
-        on_gpu({"scale": 1e-30}),
-        on_gpu({"scale": 4.0}),
-        on_gpu({"q_scale": -1.0, "v_scale": -2.0}),
-        on_gpu({"k_scale": np.zeros(1, np.float32)}),
-        on_gpu({"k_scale": np.full(1, -0.5, np.float32)}),
-        on_gpu({"softcap": 0.01}),
-        on_gpu({"softcap": 1e4}),
+        {"scale": -0.1, "softcap": 2.0},
+        {"scale": 0.0, "softcap": 2.0},
+        {"scale": 0.0, "sinks": np.ones(1, np.float32)},
+        {"scale": 0.0, "alibi_slopes": np.full(1, 0.1, np.float32)},
+        {"scale": 1e-30},
+        {"scale": 4.0},
+        {"q_scale": -1.0, "v_scale": -2.0},
+        {"k_scale": np.zeros(1, np.float32)},
+        {"k_scale": np.full(1, -0.5, np.float32)},
+        {"softcap": 0.01},
+        {"softcap": 1e4},
     ],
     ids=str,
 )
@@ -59,7 +59,7 @@ def test_unusual_scales(arch, rng, options):
     check("attention", *Heads().batched(rng, 20, 270), causal=True, **options)
 
 
-@pytest.mark.parametrize("dtype", ["float16", on_gpu("bfloat16")])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_maximum_that_creeps_jumps_or_falls(arch, rng, dtype):
     """Each row's scores follow one ramp at its own rate, so rows need rescaling at odd times."""
     q, k, v = Heads(dtype=dtype).batched(rng, 32, 520)
@@ -68,7 +68,7 @@ def test_a_maximum_that_creeps_jumps_or_falls(arch, rng, dtype):
     check("attention", q, k, v)
 
 
-@pytest.mark.parametrize("kind", ["bool", "bfloat16", on_gpu("float32")])
+@pytest.mark.parametrize("kind", ["bool", "bfloat16", "float32"])
 def test_rows_that_a_bias_masks_entirely(arch, rng, kind):
     kept = rng.random((20, 144)) < 0.6
     kept[::3] = False
@@ -83,10 +83,10 @@ def test_rows_that_a_bias_masks_entirely(arch, rng, kind):
     ("dtype", "kind", "causal"),
     [
         ("bfloat16", "bfloat16", True),  # the first rows see nothing but such keys
-        on_gpu("bfloat16", "bfloat16", False),
-        on_gpu("float16", "float16", False),
-        on_gpu("float16", "float32", False),
-        on_gpu("float16", "float32", True),
+        ("bfloat16", "bfloat16", False),
+        ("float16", "float16", False),
+        ("float16", "float32", False),
+        ("float16", "float32", True),
     ],
 )
 def test_the_most_negative_finite_bias(arch, rng, dtype, kind, causal):
@@ -95,7 +95,6 @@ def test_the_most_negative_finite_bias(arch, rng, dtype, kind, causal):
     check("attention", *Heads(dtype=dtype).batched(rng, 40, 160), bias=bias, causal=causal)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["float16", "float32", "bool"])
 @pytest.mark.parametrize("keys", [272, 277])
 def test_every_broadcast_of_a_bias(arch, rng, kind, keys):
@@ -110,10 +109,10 @@ def test_every_broadcast_of_a_bias(arch, rng, kind, keys):
     "layout",
     [
         lambda bias: transposed(bias, -1, -2),
-        on_gpu(shifted),
-        on_gpu(stepped),
-        on_gpu(lambda bias: stepped(bias, -2, -1)),
-        on_gpu(lambda bias: padded(bias, -1, 5)),
+        shifted,
+        stepped,
+        lambda bias: stepped(bias, -2, -1),
+        lambda bias: padded(bias, -1, 5),
     ],
 )
 def test_a_bias_in_any_layout(arch, rng, layout):
@@ -121,8 +120,8 @@ def test_a_bias_in_any_layout(arch, rng, layout):
     check("attention", *Heads(3).batched(rng, 20, 139), bias=bias)
 
 
-@pytest.mark.parametrize("align", ["bottom_right", on_gpu("top_left")])
-@pytest.mark.parametrize("pack_gqa", [True, on_gpu(False)])
+@pytest.mark.parametrize("align", ["bottom_right", "top_left"])
+@pytest.mark.parametrize("pack_gqa", [True, False])
 def test_every_modifier_at_once(arch, rng, align, pack_gqa):
     check(
         "attention",

@@ -48,7 +48,6 @@ def test_variant(arch, kernel, rng, testbed):
     run_variant(rng, kernel, testbed, rows - 3, max(rows, 2 * keys) + 13)
 
 
-@pytest.mark.gpu
 def test_variant_on_many_tiles(arch, kernel, rng, testbed):
     """Two multiprocessors must take many tiles each, so every pipeline wraps around."""
     with _driver.override(multiprocessors=2):
