@@ -10,7 +10,7 @@ import pytest
 
 import aot_attention
 from aot_attention import DriverError
-from checking import check, normal, run, upload
+from checking import FP8, check, normal, run, upload
 from ptx_emulator import Deadlock, EmulationError, MemoryFault, Unsupported
 from ptx_emulator.parser import parse
 
@@ -145,3 +145,12 @@ def test_the_order_of_warps_changes_nothing(arch, driver, qkv, seed):
     in_turn = run("attention", *qkv, causal=True)
     driver.warp_order = seed
     np.testing.assert_array_equal(run("attention", *qkv, causal=True).out, in_turn.out)
+
+
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+def test_a_missing_fence_between_stores_and_wgmma(arch, driver, qkv):
+    """The FP8 kernel transposes V with ordinary stores."""
+    narrow = [array.astype(FP8) for array in qkv]
+    check("attention", *narrow, causal=True)
+    driver.edit_ptx = lambda ptx: re.sub(r"fence\.proxy\.async.*", "", ptx)
+    assert re.search(r"no fence\.proxy\.async .*\n.*: wgmma", str(fault_of(driver, narrow)))

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from plugins.testbed import differing_cubins
-
 SUITE = Path(__file__).parents[1]
 MERGING_TEST = """
 import numpy as np, pytest, aot_attention
@@ -23,6 +21,26 @@ def merge():
 def test_merge(arch, request):
     BODY
 """
+AS_A_REAL_GPU = """
+import stand_in
+stand_in.install("kernels")
+stand_in.real_gpu_present = lambda: True
+"""
+
+
+def copy_merge_kernels(source, target):
+    index = json.loads((source / "index.json").read_text())
+    index["kernels"] = [
+        kernel
+        for kernel in index["kernels"]
+        if kernel["family"] == "merge"
+        and (kernel["config"]["item_bytes"], kernel["config"]["many_parts"]) == (4, False)
+    ]
+    target.mkdir()
+    (target / "index.json").write_text(json.dumps(index))
+    for kernel in index["kernels"]:
+        for suffix in ("cubin", "ptx"):
+            shutil.copy(source / f"{kernel['name']}.{suffix}", target)
 
 
 @pytest.fixture
@@ -31,18 +49,8 @@ def small_suite(testbed, driver, tmp_path):
     tests, kernels = tmp_path / "tests", tmp_path / "kernels"
     shutil.copytree(SUITE / "plugins", tests / "plugins")
     shutil.copy(SUITE / "conftest.py", tests)
-    index = json.loads((testbed.kernels / "index.json").read_text())
-    index["kernels"] = [
-        kernel
-        for kernel in index["kernels"]
-        if kernel["family"] == "merge"
-        and (kernel["config"]["item_bytes"], kernel["config"]["many_parts"]) == (4, False)
-    ]
-    kernels.mkdir()
-    (kernels / "index.json").write_text(json.dumps(index))
-    for kernel in index["kernels"]:
-        for suffix in ("cubin", "ptx"):
-            shutil.copy(testbed.kernels / f"{kernel['name']}.{suffix}", kernels)
+    copy_merge_kernels(testbed.kernels, kernels)
+    (tmp_path / "as_a_real_gpu.py").write_text(AS_A_REAL_GPU)
     # Away from its dist-info the package is no wheel, so it takes kernels that are not its own.
     (tmp_path / "aot_attention").symlink_to(Path(sys.modules["aot_attention"].__file__).parent)
 
@@ -70,6 +78,16 @@ def test_a_full_run_names_the_variant_that_was_never_launched(small_suite):
     assert "no test launched these variants:\nmerge-sm_80" in result.stdout
 
 
+def test_on_an_h100_the_ampere_kernels_run_as_their_stand_ins(small_suite, testbed, tmp_path):
+    as_real = ("-p", "as_a_real_gpu")
+    assert "no sm_90 build of the sm_80 kernels" in small_suite(*as_real).stdout
+    if not testbed.ampere_on_hopper:
+        pytest.skip("this build has no stand_ins folder")
+    copy_merge_kernels(testbed.kernels / "stand_ins", tmp_path / "kernels" / "stand_ins")
+    assert "3 passed" in small_suite(*as_real).stdout
+    assert "these variants:\nmerge-sm_80" in small_suite(*as_real, archs=["sm_90"]).stdout
+
+
 def test_a_launch_that_is_only_recorded_does_not_count(small_suite):
     result = small_suite(body="request.getfixturevalue('driver').execute = False; merge()")
     assert "1 failed, 2 passed" in result.stdout
@@ -90,11 +108,14 @@ def test_a_fault_fails_a_test_that_swallows_the_drivers_error(small_suite):
     assert "EmulationError: the kernel trapped" in result.stdout
 
 
-def test_cubins_that_differ_from_the_wheels_are_found(tmp_path):
-    contents = {"built": {"a": "1", "b": "2", "c": "3"}, "wheel": {"a": "1", "b": "9", "d": "4"}}
-    for folder, cubins in contents.items():
-        (tmp_path / folder).mkdir()
-        for name, text in cubins.items():
-            (tmp_path / folder / f"{name}.cubin").write_text(text)
-    found = differing_cubins(tmp_path / "built", tmp_path / "wheel")
-    assert found == ["b.cubin", "c.cubin", "d.cubin"]
+def test_a_wheel_must_have_the_cubins_under_test(small_suite, tmp_path):
+    package = tmp_path / "aot_attention"
+    source = package.resolve()
+    package.unlink()
+    shutil.copytree(source, package, ignore=shutil.ignore_patterns("_kernels"))
+    shutil.copytree(tmp_path / "kernels", package / "_kernels")
+    (tmp_path / "aot_attention-1.dist-info").mkdir()
+    assert "3 passed" in small_suite().stdout
+    cubin = next((package / "_kernels").glob("*.cubin"))
+    cubin.write_bytes(cubin.read_bytes() + b"\0")
+    assert f"the installed wheel differ in {cubin.name}:" in small_suite().stderr

@@ -27,7 +27,7 @@ class Testbed:
     def catalog(self) -> Catalog:
         """The kernels under test. Of a wheel, they are its own files."""
         from_wheel = any(PACKAGE.parent.glob("aot_attention-*.dist-info"))
-        if from_wheel and (differing := differing_cubins(self.kernels, PACKAGE_KERNELS)):
+        if from_wheel and (differing := _differing_cubins(self.kernels, PACKAGE_KERNELS)):
             raise pytest.UsageError(
                 f"{self.kernels} and the installed wheel differ in {', '.join(differing)}: "
                 "build both from the same checkout with the same toolchain"
@@ -88,7 +88,7 @@ class Testbed:
 TESTBED = pytest.StashKey[Testbed]()
 
 
-def differing_cubins(first: Path, second: Path) -> list[str]:
+def _differing_cubins(first: Path, second: Path) -> list[str]:
     """The cubins that are not in both folders with the same bytes."""
     a, b = ({p.name: p.read_bytes() for p in f.glob("*.cubin")} for f in (first, second))
     return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))

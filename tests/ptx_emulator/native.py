@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .errors import Deadlock, EmulationError, MemoryFault, Unsupported
 from .host_compiler import build_library
+from .memory import Region
 from .parser import Entry
 
 _FAULTS = {1: EmulationError, 2: MemoryFault, 3: Deadlock, 4: Unsupported}
@@ -71,7 +72,11 @@ class Program:
         weakref.finalize(self, library.program_free, self._handle)
         self.problems: list[str] = library.program_problems(self._handle).decode().splitlines()
 
-    def run(self, launch: Launch, variables: Sequence[int], arrays: Sequence[Array]) -> None:
+    def run(self, launch: Launch, variables: Sequence[int], regions: Sequence[Region]) -> None:
+        arrays = [
+            Array(r.name.encode(), r.base, r.data.ctypes.data, r.data.size, r.data.flags.writeable)
+            for r in regions
+        ]
         launch.variables = (c_uint64 * len(variables))(*variables)
         launch.arrays, launch.array_count = (Array * len(arrays))(*arrays), len(arrays)
         message, location = c_char_p(), c_char_p()

@@ -200,5 +200,6 @@ class Driver:
         """Refuse a call that would end a capture in global mode."""
         if self.thread.capture_mode == _RELAXED_CAPTURE:
             return
-        capturing = any(isinstance(o, Stream) and o.capture for o in self._objects.values())
+        objects = list(self._objects.values())  # the garbage collector may destroy one at any time
+        capturing = any(isinstance(o, Stream) and o.capture for o in objects)
         require(not capturing, "a stream is capturing", Status.STREAM_CAPTURE_UNSUPPORTED)

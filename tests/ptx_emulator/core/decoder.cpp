@@ -54,7 +54,8 @@ static Instruction decode(Program& program, Statement const& statement) {
 Program::Program(Text source, int first_line, std::vector<Variable> variables)
     : text(source), body(parse_body(text, first_line)), variables(std::move(variables)) {
   instructions.reserve(body.statements.size());
-  for (Statement const& statement : body.statements) instructions.push_back(decode(*this, statement));
+  for (Statement const& statement : body.statements)
+    instructions.push_back(decode(*this, statement));
 }
 
 Slot Program::allocate(int size, u64 value) {
@@ -83,7 +84,10 @@ static bool matches(Text pattern, Text word) {
 
 Text Op::option(Text pattern) {
   for (auto at = modifiers.begin(); at != modifiers.end(); ++at) {
-    if (Text const found = *at; matches(pattern, found)) return modifiers.erase(at), found;
+    Text const found = *at;
+    if (!matches(pattern, found)) continue;
+    modifiers.erase(at);
+    return found;
   }
   return "";
 }
@@ -96,7 +100,7 @@ Text Op::require(Text pattern) {
 
 Type const& Op::type() {
   for (Text modifier : modifiers) {
-    if (Type const* type = find_type(modifier)) return option(modifier), *type;
+    if (find_type(modifier)) return *find_type(option(modifier));
   }
   unsupported("expected a type");
 }
@@ -104,15 +108,10 @@ Type const& Op::type() {
 Space Op::space() {
   Text const found = option("global|local|const|param|param::entry|shared*");
   if (found.empty()) return Space::Generic;
-  if (found.starts_with("shared")) return found.ends_with("cluster") ? Space::Cluster : Space::Shared;
+  if (found.starts_with("shared"))
+    return found.ends_with("cluster") ? Space::Cluster : Space::Shared;
   if (found.starts_with("param")) return Space::Param;
   return found == "global" ? Space::Global : found == "local" ? Space::Local : Space::Const;
-}
-
-Rounding Op::rounding(Text pattern) {
-  Text const found = option(pattern);
-  if (found == "rna") return Rounding::NearestAway;
-  return found.empty() ? Rounding::Nearest : Rounding(Text("nzmp").find(found[1]));
 }
 
 Text Op::take() {

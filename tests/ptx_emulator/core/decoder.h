@@ -58,7 +58,6 @@ class Op {
   Text require(Text pattern);
   Type const& type();
   Space space();
-  Rounding rounding(Text pattern);  // to nearest if there is none
 
   Text take();
   Text take_last();
@@ -67,7 +66,7 @@ class Op {
   Slot source(Type const& type) { return source(type, take()); }
   Slot source(Type const& type, Text text);
   Slot target(Type const& type) { return target(type, take()); }
-  Slot target(Type const& type, Text text);  // a wider register gets the value extended
+  Slot target(Type const& type, Text text);     // a wider register gets the value extended
   std::vector<Slot> sources(Type const& type);  // `{a, b}`, or a lone operand
   std::vector<Slot> targets(Type const& type);
   std::pair<Slot, Slot> target_pair(Type const& type);  // `d|p`, whose predicate is optional
@@ -98,7 +97,7 @@ struct Registration {
   Registration(Decoder decoder, Text names, bool floats = false);
 };
 
-#define INSTRUCTION(decoder, ...)                                        \
-  static Step decoder(Op&);                                              \
+#define INSTRUCTION(decoder, ...)                                         \
+  static Step decoder(Op&);                                               \
   static Registration const decoder##_registration(decoder, __VA_ARGS__); \
   static Step decoder(Op& op)

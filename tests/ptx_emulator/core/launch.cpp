@@ -34,7 +34,8 @@ struct Thread {
   u32 lane() const { return index % kLanes; }
   u32 along(int axis) const {
     u32 const* size = launch.block;
-    return axis == 0 ? index % size[0] : axis == 1 ? index / size[0] % size[1] : index / size[0] / size[1];
+    u32 const indices[] = {index % size[0], index / size[0] % size[1], index / size[0] / size[1]};
+    return indices[axis];
   }
 };
 
@@ -127,16 +128,19 @@ class Grid {
     Block& block = cluster.blocks.back();
     block.storage.assign(launch_.shared_bytes, kPoison);
     u64 const base = window_start(Space::Shared) + (rank << kRankShift) + kSharedStart;
-    block.shared = {block.name() + "'s shared memory", base, block.storage.data(), launch_.shared_bytes};
+    std::string const name = block.name() + "'s shared memory";
+    block.shared = {name, base, block.storage.data(), launch_.shared_bytes};
+    block.unfenced.resize(launch_.shared_bytes / 16 + 1);
+    block.shared.unfenced = block.unfenced.data();
     u32 const threads = launch_.block[0] * launch_.block[1] * launch_.block[2];
     for (u32 first = 0; first < threads; first += kLanes) {
       Plane* registers = new_register_file(cluster);
       block.warps.emplace_back(new Warp{&block, int(first / kLanes), registers});
       Warp& warp = *block.warps.back();
       warp.alive = kAllLanes >> (kLanes - std::min<u32>(kLanes, threads - first));
-      u64 const size = launch_.local_bytes;
-      warp.local_storage.assign(kLanes * size, kPoison);
-      warp.local = {"local memory", window_start(Space::Local), warp.local_storage.data(), size, true, size};
+      warp.local_storage.assign(kLanes * launch_.local_bytes, kPoison);
+      warp.local = {"local memory", window_start(Space::Local), warp.local_storage.data()};
+      warp.local.size = warp.local.lane_stride = launch_.local_bytes;
       for (NamedSlot const& named : program_.named) fill(named, warp);
     }
     return block;
@@ -162,7 +166,8 @@ class Grid {
     if (program_.variables[named.variable].space == Space::Shared) {
       address += warp.block->rank << kRankShift;
     }
-    for (int lane = 0; lane < kLanes; ++lane) planes[0][lane] = address, planes[1][lane] = address >> 32;
+    for (int lane = 0; lane < kLanes; ++lane)
+      planes[0][lane] = address, planes[1][lane] = address >> 32;
   }
 
   Program const& program_;
@@ -206,5 +211,4 @@ int program_run(Program const* program, Launch const* launch, char const** messa
     return int(error.fault);
   }
 }
-
 }

@@ -1,6 +1,8 @@
 #include "machine.h"
 
-std::string Block::name() const { return print("block (%u, %u, %u)", index[0], index[1], index[2]); }
+std::string Block::name() const {
+  return print("block (%u, %u, %u)", index[0], index[1], index[2]);
+}
 
 void Warp::select(Lanes executing) {
   lanes = executing;
@@ -82,6 +84,7 @@ std::array<u8*, kLanes> Warp::locate(Address const& operand, Lanes which, int si
     u64 const at = address(operand, lane);
     if (!last || !last->holds(at, size)) last = &region(operand.space, at);
     places[lane] = last->at(at, size, size, writing) + lane * last->lane_stride;
+    if (writing && last->unfenced) last->unfenced[(at - last->base) / 16] = true;
   }
   return places;
 }

@@ -20,7 +20,7 @@ struct Block {
   u32 rank;
   std::deque<Block>* cluster;
   bool predecessor_running;  // launched early, and no griddepcontrol.wait has returned yet
-  Bytes storage{};
+  Bytes storage{}, unfenced{};
   Region shared{};
   std::vector<std::unique_ptr<Warp>> warps{};
   std::array<std::shared_ptr<NamedBarrier>, 16> barriers{};
@@ -50,7 +50,7 @@ struct Warp {
   Statement const* statement = nullptr;  // the one executing
   std::unique_ptr<Wait> wait{};          // left by that statement for the scheduler
   u64 steps = 0;
-  u64 turn_ends = kTimeSlice;  // the step count from which a loop gives way to other lanes
+  u64 turn_ends = kTimeSlice;    // the step count from which a loop gives way to other lanes
   bool may_be_spinning = false;  // on global memory, which another block may have to change
   int cluster_arrivals = 0, cluster_waits = 0;
   Groups copies{}, bulk_reads{}, bulk_writes{};

@@ -1,7 +1,8 @@
 // Device addresses, and the checked regions of bytes behind them.
 //
 // Each state space and each global allocation has a window of generic addresses to itself, so a
-// stray access lands in no other allocation. A shared address holds its block's rank in the cluster.
+// stray access lands in no other allocation. A shared address holds its block's rank in the
+// cluster.
 #pragma once
 
 #include "basics.h"
@@ -34,6 +35,19 @@ struct Region {
   bool writable = true;
   u64 lane_stride = 0;  // local memory has `size` bytes for each lane
   bool alive = true;
+  // Shared memory only: for each 16 bytes, whether a thread has stored there since the block's
+  // last fence.proxy.async. TMA and wgmma may not see such a store.
+  u8* unfenced = nullptr;
+
+  void require_fenced(u8 const* place, u64 bytes) const {
+    u64 const offset = place - data;
+    for (u64 at = offset; unfenced && at < offset + bytes; at += 16) {
+      if (unfenced[at / 16]) {
+        fail(Fault::Misuse, "no fence.proxy.async since a store to offset %lu of %s", at,
+             name.c_str());
+      }
+    }
+  }
 
   bool holds(u64 address, u64 bytes) const {
     return address - base <= size && bytes <= size - (address - base);

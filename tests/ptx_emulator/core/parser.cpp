@@ -24,7 +24,8 @@ std::vector<Text> split(Text text, char separator) {
     char const c = at < text.size() ? text[at] : separator;
     depth += (c == '[' || c == '{') - (c == ']' || c == '}');
     if (c != separator || depth) continue;
-    if (Text const part = trim(text.substr(start, at - start)); !part.empty()) parts.push_back(part);
+    if (Text const part = trim(text.substr(start, at - start)); !part.empty())
+      parts.push_back(part);
     start = at + 1;
   }
   return parts;
@@ -99,6 +100,7 @@ Body parse_body(Text text, int line) {
     } else if (text.starts_with(".loc") && !text.starts_with(".local")) {
       length = std::min(text.find('\n'), text.size());
     } else if (isspace(text[0]) || text[0] == ';') {
+      length = 1;
     } else if ((length = label_length(text))) {
       scope->labels[trim(text.substr(0, length - 1))] = body.statements.size();
     } else {

@@ -64,14 +64,17 @@ class Scheduler {
     }
     if (wake(Patience::Predecessor)) return true;
     bool const woke = wake(Patience::Poll);
-    return (woke && spinning && admit()) || woke;
+    if (woke && spinning) admit();
+    return woke;
   }
 
   bool wake(Patience patience) {
     bool any = false;
     for (Runner& runner : runners_) {
       for (Path& path : runner.paths) {
-        if (path.asleep && path.wait->patience == patience) any = true, path.asleep = false;
+        if (!path.asleep || path.wait->patience != patience) continue;
+        path.asleep = false;
+        any = true;
       }
     }
     return any;
@@ -146,7 +149,10 @@ class Scheduler {
       if (instruction.members != kNoSlot && lanes != warp.alive) {
         Lanes needs = 0;
         for (int lane : Each{lanes}) needs |= warp.get(instruction.members, lane) & warp.alive;
-        if (needs & ~path.lanes) return void(path.needs = needs);
+        if (needs & ~path.lanes) {
+          path.needs = needs;
+          return;
+        }
         if (needs & ~lanes) fail(Fault::Misuse, "the guard turns off lanes that must take part");
       }
       if (lanes != warp.lanes) warp.select(lanes);
@@ -165,7 +171,8 @@ class Scheduler {
     warp.statement = program_[path.pc].statement;
     warp.select(std::exchange(path.suspended, 0));
     if (path.wait->then) path.wait->then(warp);
-    warp.wait ? suspend(warp, path) : void(++path.pc);
+    if (warp.wait) return suspend(warp, path);
+    ++path.pc;
   }
 
   void branch(Runner& runner, Path& path, Lanes taken, int target) {
@@ -173,7 +180,8 @@ class Scheduler {
     Path rest{path.pc + 1, path.lanes & ~taken};
     if (target <= path.pc && warp.steps >= warp.turn_ends) {
       if (warp.steps > schedule_.max_steps) {
-        fail(Fault::Deadlock, "still looping after max_steps=%lu instructions", schedule_.max_steps);
+        fail(Fault::Deadlock, "still looping after max_steps=%lu instructions",
+             schedule_.max_steps);
       }
       warp.turn_ends = warp.steps + kTimeSlice;
       path.wait = std::make_unique<Wait>(Wait{.patience = Patience::Poll});

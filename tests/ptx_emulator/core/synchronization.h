@@ -34,7 +34,7 @@ class Groups {
 
   void add(Lanes lanes, Finish finish);
   void commit(Lanes lanes);
-  void retire(Lanes lanes, int groups_kept);  // -1 also completes what is not committed
+  void retire(Lanes lanes, int groups_kept);   // -1 also completes what is not committed
   std::function<void()> flusher(Lanes lanes);  // completes all that they have queued up to now
 
  private:

@@ -42,7 +42,8 @@ u64 Format::encode(double value, Rounding rounding, bool saturate) const {
     double const scale = std::bit_cast<double>(u64(1023 + mantissa_bits_ - power) << 52);
     s64 const significand = std::fabs(round_to_integer(value * scale, rounding));
     code = std::min(code, significand + (u64(power + bias_ - 1) << mantissa_bits_));
-    saturate |= rounding == Rounding::Zero || rounding == (negative ? Rounding::Up : Rounding::Down);
+    saturate |=
+        rounding == Rounding::Zero || rounding == (negative ? Rounding::Up : Rounding::Down);
   }
   return ((saturate ? std::min(code, largest_) : code) + negative * sign_) << padding_bits_;
 }
@@ -51,14 +52,18 @@ Type const* find_type(Text name) {
   static Format const f16(2, 5, 10), bf16(2, 8, 7), e4m3(1, 4, 3, false), e5m2(1, 5, 2);
   static Format const tf32(4, 8, 10), f32(4, 8, 23), f64(8, 11, 52);
   constexpr auto U = Type::Unsigned, S = Type::Signed, F = Type::Float;
+  // clang-format off
   static Type const types[] = {
-      {"b32", 4, U},         {"s32", 4, S},           {"u32", 4, U},         {"f32", 4, F, &f32},
-      {"b64", 8, U},         {"s64", 8, S},           {"u64", 8, U},         {"f64", 8, F, &f64},
-      {"b16", 2, U},         {"s16", 2, S},           {"u16", 2, U},         {"tf32", 4, F, &tf32},
-      {"b8", 1, U},          {"s8", 1, S},            {"u8", 1, U},          kPred,
-      {"f16", 2, F, &f16},   {"f16x2", 4, F, &f16},   {"bf16", 2, F, &bf16}, {"bf16x2", 4, F, &bf16},
-      {"e4m3", 1, F, &e4m3}, {"e4m3x2", 2, F, &e4m3}, {"e5m2", 1, F, &e5m2}, {"e5m2x2", 2, F, &e5m2},
+      {"b32", 4, U}, {"s32", 4, S}, {"u32", 4, U}, {"f32", 4, F, &f32}, {"tf32", 4, F, &tf32},
+      {"b64", 8, U}, {"s64", 8, S}, {"u64", 8, U}, {"f64", 8, F, &f64},
+      {"b16", 2, U}, {"s16", 2, S}, {"u16", 2, U},
+      {"b8", 1, U}, {"s8", 1, S}, {"u8", 1, U}, kPred,
+      {"f16", 2, F, &f16}, {"f16x2", 4, F, &f16},
+      {"bf16", 2, F, &bf16}, {"bf16x2", 4, F, &bf16},
+      {"e4m3", 1, F, &e4m3}, {"e4m3x2", 2, F, &e4m3},
+      {"e5m2", 1, F, &e5m2}, {"e5m2x2", 2, F, &e5m2},
   };
+  // clang-format on
   for (Type const& type : types) {
     if (type.name == name) return &type;
   }

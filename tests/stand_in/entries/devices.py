@@ -12,7 +12,7 @@ from ..records import Context, Refusal, Status, require
 def get_address(d: Driver, name: int, out: int, version: Int, flags: int, found: int) -> None:
     wanted, version = ctypes.string_at(name).decode(), min(version, d.version)
     known = {e.since: s for s, e in ENTRIES.items() if e.name == wanted and e.since <= version}
-    function = d.library[known[max(known)]] if known else None
+    function = d.library[known[max(known)]] if known else 0
     put(out, ctypes.cast(function, ctypes.c_void_p).value or 0)
     if found:
         put(found, not known, ctypes.c_int)

@@ -65,7 +65,8 @@ def get_usage(d: Driver, out_free: int, out_total: int) -> None:
 
 @entry("cuPointerGetAttribute")
 def get_pointer_attribute(d: Driver, out: int, attribute: Int, address: int) -> None:
-    owners = [at for base, (at, size) in d.allocations.items() if 0 <= address - base < size]
+    allocations = list(d.allocations.items())
+    owners = [at for base, (at, size) in allocations if 0 <= address - base < size]
     require(owners, f"{address:#x} is not device memory")
     if attribute == _CONTEXT:
         put(out, d.primary_contexts[owners[0]])

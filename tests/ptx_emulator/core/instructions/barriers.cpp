@@ -3,7 +3,7 @@
 
 #include "../decoder.h"
 
-constexpr int kMaxFailedPolls = 256;  // by one warp in one phase, after which it is spinning
+constexpr int kMaxFailedPolls = 256;        // by one warp in one phase, after which it is spinning
 constexpr char kMark[] = "\xffMBARRI\xff";  // an mbarrier's bytes, to notice stores over them
 
 static bool released(Block& block, NamedBarrier const& barrier) {
@@ -80,7 +80,8 @@ INSTRUCTION(cluster_wait, "barrier.cluster.wait") {
 }
 
 static std::string mbarrier_name(Block const& block, u64 address) {
-  return print("the mbarrier at offset %lu of %s", address - block.shared.base, block.name().c_str());
+  return print("the mbarrier at offset %lu of %s", address - block.shared.base,
+               block.name().c_str());
 }
 
 std::shared_ptr<MBarrier> const& find_mbarrier(Warp const& w, Space space, u64 address) {
@@ -139,7 +140,8 @@ INSTRUCTION(count_bytes, "mbarrier.expect_tx|mbarrier.complete_tx") {
   Slot const amount = op.source(kU32);
   return [=](Warp& w) {
     for (int lane : Each{w.lanes}) {
-      find_mbarrier(w, address.space, w.address(address, lane))->update(0, sign * w.get(amount, lane));
+      find_mbarrier(w, address.space, w.address(address, lane))
+          ->update(0, sign * w.get(amount, lane));
     }
   };
 }

@@ -39,7 +39,14 @@ struct Tile {
 
   void write(Bytes const& data) const {
     u8* start = region->at(region->base, 0, 1, true);
-    for (Run run : runs) memcpy(start + run.in_region, &data[run.in_tile], run.size);
+    for (Run run : runs) {
+      memcpy(start + run.in_region, &data[run.in_tile], run.size);
+      if (region->unfenced) memset(region->unfenced + run.in_region / 16, false, run.size / 16);
+    }
+  }
+
+  void require_fenced() const {
+    for (Run run : runs) region->require_fenced(region->data + run.in_region, run.size);
   }
 };
 
@@ -84,6 +91,7 @@ Tile box_tile(Warp& w, TensorMap const& map, s64 const* corner, u32 element_size
 }
 
 void start_store(Warp& w, int lane, Text reduction, Ends ends) {
+  ends.from.require_fenced();
   auto const staged = std::make_shared<Bytes>();
   auto const read = [=, from = std::move(ends.from)](Lanes) { *staged = from.read(); };
   auto const write = [=, to = std::move(ends.to), type = ends.type](Lanes) {
@@ -97,6 +105,7 @@ void start_store(Warp& w, int lane, Text reduction, Ends ends) {
 }
 
 void start_load(Warp& w, Ends ends, MBarrier* barrier) {
+  ends.from.require_fenced();
   ends.to.write(Bytes(ends.to.size, kPoison));
   ++barrier->bulk_loads;
   barrier->in_flight.push_back(w.deferred([barrier, ends = std::move(ends)] {
@@ -186,7 +195,8 @@ INSTRUCTION(tensor_copy, "cp.async.bulk.tensor|cp.reduce.async.bulk.tensor") {
     s64 corner[5];
     for (size_t axis = 0; axis < rank; ++axis) {
       corner[axis] = w.get(coordinates[axis], lane, kS32);
-      if (stores && corner[axis] < 0) fail(Fault::Memory, "a store from below zero on axis %zu", axis);
+      if (stores && corner[axis] < 0)
+        fail(Fault::Memory, "a store from below zero on axis %zu", axis);
     }
     if (corner[0] * type->size % 16) fail(Fault::Memory, "a box from %ld is misaligned", corner[0]);
     if (map.swizzle && map.swizzle != map.box[0] * type->size) {

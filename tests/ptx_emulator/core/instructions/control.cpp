@@ -2,11 +2,20 @@
 #include "../decoder.h"
 #include "reductions.h"
 
-INSTRUCTION(no_effect, "fence|membar|wgmma.fence|setmaxnreg|griddepcontrol.launch_dependents|"
+INSTRUCTION(no_effect,
+            "fence|membar|wgmma.fence|setmaxnreg|griddepcontrol.launch_dependents|"
             "nanosleep|prefetch|prefetchu|cp.async.bulk.prefetch") {
   op.modifiers.clear();
   op.operands.clear();
   return [](Warp&) {};
+}
+
+// Any thread's fence counts for its whole block, so only one that is missing altogether shows.
+INSTRUCTION(fence_async_proxy, "fence.proxy.async") {
+  bool const covers_shared = op.space() != Space::Global;
+  return [=](Warp& w) {
+    if (covers_shared) memset(w.block->unfenced.data(), false, w.block->unfenced.size());
+  };
 }
 
 INSTRUCTION(create_policy, "createpolicy") {
@@ -54,7 +63,7 @@ INSTRUCTION(shuffle, "shfl") {
     for (int lane = 0; lane < kLanes; ++lane) {
       int const b = w.get(operand, lane) & 31, segment = w.get(control, lane) >> 8 & 31;
       int const bound = (lane & segment) | (w.get(control, lane) & 31 & ~segment);
-      int from = mode == 'i' ? (lane & segment) | (b & ~segment)
+      int from = mode == 'i'   ? (lane & segment) | (b & ~segment)
                  : mode == 'b' ? lane ^ b
                  : mode == 'u' ? lane - b
                                : lane + b;

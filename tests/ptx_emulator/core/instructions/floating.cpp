@@ -10,19 +10,22 @@ namespace {
 using Numbers = std::array<double, 2 * kLanes>;  // the low elements, then a packed type's high ones
 
 // A sum in float64, nudged toward what was rounded away so that a second rounding sees it.
-double to_odd(double rounded, double lost) {
-  bool const nudge = std::fabs(lost) > 0 && !(std::bit_cast<u64>(rounded) & 1);
-  return nudge ? std::nextafter(rounded, lost * INFINITY) : rounded;
-}
-
 double sticky_sum(double a, double b) {
-  double const total = a + b;
-  return to_odd(total, (a - (total - (total - a))) + (b - (total - a)));
+  double const total = a + b, lost = (a - (total - (total - a))) + (b - (total - a));
+  bool const nudge = std::fabs(lost) > 0 && !(std::bit_cast<u64>(total) & 1);
+  return nudge ? std::nextafter(total, lost * INFINITY) : total;
 }
 
 template <class T>
 T flushed(T value, T smallest) {
   return std::fabs(value) < smallest ? std::copysign(T(0), value) : value;
+}
+
+Rounding rounding_of(Text modifier) {
+  if (modifier == "rna") return Rounding::NearestAway;
+  if (modifier.starts_with("rz")) return Rounding::Zero;
+  if (modifier.starts_with("rm")) return Rounding::Down;
+  return modifier.starts_with("rp") ? Rounding::Up : Rounding::Nearest;
 }
 
 // From a register to its numbers.
@@ -54,7 +57,7 @@ struct Packer {
   Packer(Op& op, Type const& type, bool ftz)
       : slot(op.target(type)),
         type(&type),
-        rounding(op.rounding("rn|rz|rm|rp|rna")),
+        rounding(rounding_of(op.option("rn|rz|rm|rp|rna"))),
         ftz(ftz),
         unit(op.flag("sat")),
         relu(op.flag("relu")),
@@ -105,9 +108,9 @@ struct Function {
 Function const kFunctions[] = {
     FUNCTION("add", 2, sticky_sum(a, b)),
     FUNCTION("sub", 2, sticky_sum(a, -b)),
-    FUNCTION("mul", 2, a * b),
+    FUNCTION("mul", 2, a* b),
     FUNCTION("div", 2, a / b),
-    FUNCTION("fma", 3, sticky_sum(a * b, c)),
+    FUNCTION("fma", 3, sticky_sum(a* b, c)),
     FUNCTION("add.f64", 2, a + b),
     FUNCTION("sub.f64", 2, a - b),
     FUNCTION("fma.f64", 3, std::fma(a, b, c)),
@@ -150,7 +153,8 @@ Step common_f32(Op& op) {
   if (op.name == "add") return native<Ftz, F, F>(op, std::plus<F>());
   if (op.name == "sub") return native<Ftz, F, F>(op, std::minus<F>());
   if (op.name == "mul") return native<Ftz, F, F>(op, std::multiplies<F>());
-  if (op.name == "fma") return native<Ftz, F, F, F>(op, [](F a, F b, F c) { return fmaf(a, b, c); });
+  if (op.name == "fma")
+    return native<Ftz, F, F, F>(op, [](F a, F b, F c) { return fmaf(a, b, c); });
   if (op.name == "max") return native<Ftz, F, F>(op, [](F a, F b) { return maximum(a, b); });
   if (op.name == "neg") return native<Ftz, F>(op, std::negate<F>());
   // exp2f is slow where it underflows, as it does for every masked score.
@@ -185,8 +189,10 @@ u32 outcome(T a, T b) {
 
 }  // namespace
 
-INSTRUCTION(arithmetic, "add|sub|mul|div|fma|min|max|copysign|abs|neg|rcp|sqrt|rsqrt|ex2|lg2|"
-            "sin|cos|tanh", true) {
+INSTRUCTION(arithmetic,
+            "add|sub|mul|div|fma|min|max|copysign|abs|neg|rcp|sqrt|rsqrt|ex2|lg2|"
+            "sin|cos|tanh",
+            true) {
   op.option("approx|full|rn");
   Type const& type = op.type();
   bool const ftz = op.flag("ftz");
@@ -210,11 +216,12 @@ INSTRUCTION(arithmetic, "add|sub|mul|div|fma|min|max|copysign|abs|neg|rcp|sqrt|r
 }
 
 INSTRUCTION(compare, "setp") {
-  u32 const accepted =
-      accepted_outcomes(op.require("eq|ne|lt|le|gt|ge|lo|ls|hi|hs|equ|neu|ltu|leu|gtu|geu|num|nan"));
+  u32 const accepted = accepted_outcomes(
+      op.require("eq|ne|lt|le|gt|ge|lo|ls|hi|hs|equ|neu|ltu|leu|gtu|geu|num|nan"));
   Text const logic = op.option("and|or|xor");
   Type const& type = op.type();
-  bool const ftz = op.flag("ftz"), has_second = op.operands.at(0).find('|') != Text::npos;
+  bool const ftz = op.flag("ftz"),
+             has_second = op.result.statement->operands.find('|') != Text::npos;
   auto const [p, q] = op.target_pair(kPred);
   Unpacker const a{op.source(type), &type, ftz}, b{op.source(type), &type, ftz};
   auto const single = [&, p = p]<class T>(T) -> Step {
@@ -275,9 +282,9 @@ INSTRUCTION(convert, "cvt") {
     return elementwise<u32, float, float>(
         op, [](float a, float b) { return nearest_bf16(a) << 16 | nearest_bf16(b); });
   }
-  size_t const modifiers = op.modifiers.size();
-  Rounding const whole = op.rounding("rni|rzi|rmi|rpi");
-  bool const to_whole = op.modifiers.size() < modifiers, ftz = op.flag("ftz");
+  Text const whole_modifier = op.option("rni|rzi|rmi|rpi");
+  Rounding const whole = rounding_of(whole_modifier);
+  bool const to_whole = !whole_modifier.empty(), ftz = op.flag("ftz");
   Packer const result(op, to, ftz && to.name == "f32");
   std::vector<Unpacker> operands;  // of two, the first goes on top
   for (int i = 0; i < to.elements() / from.elements(); ++i) {

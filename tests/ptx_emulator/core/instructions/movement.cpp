@@ -105,7 +105,8 @@ INSTRUCTION(convert_address, "cvta") {
 }
 
 INSTRUCTION(is_in_space, "isspacep") {
-  u64 const wanted = window_start(op.space()) / kWindow, last = window_start(Space::Const) / kWindow;
+  u64 const wanted = window_start(op.space()) / kWindow,
+            last = window_start(Space::Const) / kWindow;
   return by_lane(op, kPred, {&kU64}, [=](u64 address, s64, s64, s64) {
     return wanted ? address / kWindow == wanted : address / kWindow > last;
   });
