@@ -13,6 +13,11 @@ _HOMES = {
     "apply_rotary": "_api.rotary",
     "attention_with_kvcache": "_api.decode",
     "mla_decode": "_api.mla",
+    "selected_attention": "_api.sparse",
+    "attention_backward": "_api.backward",
+    "attention_varlen_backward": "_api.backward",
+    "selected_attention_backward": "_api.sparse_backward",
+    "Gradients": "_api.backward",
     "explain": "_explain",
     "preload": "_preload",
     "DeviceArray": "_device_array",
@@ -23,8 +28,8 @@ __all__ = ["DriverError", "Error", "InvalidArgument", "Unsupported", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "reference":
-        return importlib.import_module(".reference", __name__)
+    if name in ("reference", "nsa"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(name)
     globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

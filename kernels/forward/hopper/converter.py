@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from cutlass import Constexpr, Int32, const_expr, cute, select_
+import cutlass
+from cutlass import Constexpr, Int32, const_expr, cute, range_constexpr, select_
 
 from ...common import ptx
 from ...common.formats import widen_fp8
@@ -64,32 +65,37 @@ def _widen_row(config: Config, source: Buffer, target: Buffer, item: Int32, row:
 
 @cute.jit
 def _transpose(config: Constexpr, source: Buffer, target: Buffer, item: Int32, warp: Int32) -> None:
-    key = warp * 32
-    while key < config.tile_keys:
-        _transpose_keys(config, source, target, item, key)
-        key += CONVERTER_WARPS * 32
-
-
-def _transpose_keys(
-    config: Config, source: Buffer, target: Buffer, item: Int32, key: Int32
-) -> None:
-    """32 keys of V, into the order of keys that `pack_as_operand` gives the weights.
+    """V, 16 dims at a time, into the order of keys that `pack_as_operand` gives the weights.
 
     A transposing load gives lane 4g + t dims 2g and 2g + 1 of keys 2t and 2t + 1. Two of them make
     one word for each dim. The upper half of the lanes stores its odd dim first, or rows 0 and 8 of
     one matrix would share their banks.
     """
     lane = cute.arch.lane_idx()
-    first = Int32(select_(lane < 16, 0x6420, 0x7531))
-    selectors = (first, first ^ 0x1111)
-    dim = 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
-    read = source.slot_address(item)
-    write = target.slot_address(item) + target.tile.offset(dim, key + (lane >> 4) * 16)
-    for base in range(0, config.value_dim, 64):
-        dims = range(base, base + 64, 16)
-        addresses = [read + source.tile.offset(key + lane, byte) for byte in dims]
-        loaded = [ptx.load_matrices(address, 4, transpose=True) for address in addresses]
-        for byte, words in zip(dims, loaded, strict=True):
-            halves = (words[:2], words[2:])
-            regrouped = [ptx.permute_bytes(*half, pick) for half in halves for pick in selectors]
-            ptx.store_matrices(write + byte * target.tile.span, regrouped)
+    selector = Int32(select_(lane < 16, 0x6420, 0x7531))
+    own_dim = 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
+    loaded = cute.make_rmem_tensor((4, config.tile_keys // 32), Int32)
+    for step in range_constexpr(config.tile_keys // 32):
+        _load_keys(source, item, step, warp * 16, loaded)
+    for dim in cutlass.range(warp * 16, config.value_dim, CONVERTER_WARPS * 16, unroll=1):
+        # Each store makes room for a load of the next dims. The last ones load the same again.
+        following = ptx.minimum(dim + CONVERTER_WARPS * 16, config.value_dim - 16)
+        for step in range_constexpr(config.tile_keys // 32):
+            regrouped = _regroup(loaded[None, step], selector)
+            _load_keys(source, item, step, following, loaded)
+            place = target.tile.offset(own_dim, step * 32 + (lane >> 4) * 16)
+            ptx.store_matrices(
+                target.slot_address(item) + dim * target.tile.span + place, regrouped
+            )
+
+
+def _load_keys(source: Buffer, item: Int32, step: int, dim: Int32, loaded: cute.Tensor) -> None:
+    address = source.slot_address(item) + source.tile.offset(cute.arch.lane_idx(), dim)
+    words = ptx.load_matrices(address + step * 32 * source.tile.span, 4, transpose=True)
+    for index, word in enumerate(words):
+        loaded[index, step] = word
+
+
+def _regroup(words: cute.Tensor, selector: Int32) -> list[Int32]:
+    picks = (selector, selector ^ 0x1111)
+    return [ptx.permute_bytes(words[i], words[i + 1], pick) for i in (0, 2) for pick in picks]

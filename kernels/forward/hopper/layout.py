@@ -1,7 +1,6 @@
 """A variant's settings, and what they put where in shared memory."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from cutlass import Int32
 
@@ -26,19 +25,20 @@ class Config:
     value_dim: int
     tile_rows: int
     tile_keys: int
-    causal: bool = False  # the tiles suit a mask; every variant computes any mask
     modifiers: bool = False  # softcap, ALiBi and bias
-    kv_dtype: Literal["", "float8_e4m3fn"] = ""  # if it is not the query's
+    fp8_cache: bool = False  # FP8 keys and values under a 16-bit query
     stages: int = 2
     query_stages: int = 2
+    # Whether a softmax runs beside the consumer's own product, which takes more registers.
+    overlap: bool = True
     take_turns: bool = True
+    speed: float = 1.0  # on full tiles, relative to variants that differ only in their tiles
 
     def __post_init__(self) -> None:
         rules = {
             "tile_rows must be 128 or 192": self.tile_rows in (128, 192),
-            "tile_keys must be a multiple of 16, and of 64 with FP8 or modifiers, up to 256": (
-                0 < self.tile_keys <= 256
-                and self.tile_keys % (64 if self.converts or self.modifiers else 16) == 0
+            "tile_keys must be a multiple of 16, and of 32 with FP8, up to 256": (
+                0 < self.tile_keys <= 256 and self.tile_keys % (32 if self.converts else 16) == 0
             ),
             "head_dim and value_dim must be multiples of 32, and of 64 with FP8, up to 256": all(
                 0 < dim <= 256 and dim % (64 if self.converts else 32) == 0
@@ -46,7 +46,7 @@ class Config:
             ),
             "stages must be at least 2": self.stages >= 2,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),
-            "kv_dtype needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
+            "fp8_cache needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -55,10 +55,6 @@ class Config:
     @property
     def is_fp8(self) -> bool:
         return self.dtype == FP8
-
-    @property
-    def fp8_cache(self) -> bool:
-        return self.kv_dtype == FP8
 
     @property
     def converts(self) -> bool:
@@ -113,7 +109,7 @@ class Shared(Traced):
             stages = 1 if config.fp8_cache else config.stages
             wanted["v_loaded"] = (SharedTile(keys, config.value_dim), stages, 1, converted)
         if config.modifiers:  # a float32 bias takes both stages at once
-            wanted["bias"] = (SharedTile(config.tile_rows, keys * 2), 2, 1, warps)
+            wanted["bias"] = (SharedTile(config.tile_rows, -(-keys // 64) * 128), 2, 1, warps)
         addresses = {name: self._take(tile.size * n) for name, (tile, n, _, _) in wanted.items()}
 
         # Each consumer warp transposes its output through 8 rows of this many 16-byte chunks.

@@ -129,12 +129,10 @@ class Consumer(Traced):
         output = self.pv.result
         number, item = Int32(0), Int32(0)
         self.slopes.fill(0.0)
-        self.softmax.rescale.fill(1.0)
         if self.group == config.consumers - 1:
             self.pass_turn()
-        blocks = self.open_tile(number, item)
         self.take_turn()
-        self.start_scores(number, item)
+        blocks = self.start_tile(number, item)
         self.pass_turn()
         wgmma.wait(0)
 
@@ -175,20 +173,22 @@ class Consumer(Traced):
             shared.v.ring.wait_full(item)
             self.take_turn()
             self.start_output(item)
-            blocks = self.open_tile(number + 1, item + 1)
-            self.start_scores(number + 1, item + 1)  # after the last tile: on stale data, unused
+            if const_expr(config.overlap):
+                blocks = self.start_tile(number + 1, item + 1)
             self.pass_turn()
             tile = read_tile(shared, number)
             finished = (
                 finish_row(p, tile, self.rows, 0, self.softmax, scale),
                 finish_row(p, tile, self.rows, 1, self.softmax, scale),
             )
-            wgmma.wait(1)
+            wgmma.wait(1 if config.overlap else 0)
             shared.v.ring.release(item)
             if const_expr(config.is_fp8):
                 if has_carry:
                     carry.take_back(config, p, self.softmax, scale, output)
             store_output(config, p, shared, self.rows.warp, finished, output)
+            if const_expr(not config.overlap):
+                blocks = self.start_tile(number + 1, item + 1)
             wgmma.wait(0)
             number += 1
             item += 1
@@ -208,18 +208,31 @@ class Consumer(Traced):
         shared = self.shared
         while key > stop:
             key -= self.config.tile_keys
-            shared.k.ring.wait_full(item + 1)
-            self.take_turn()
-            self.start_scores(number, item + 1)
-            shared.v.ring.wait_full(item)
-            self.start_output(item)
-            self.pass_turn()
-            wgmma.wait(1)
+            if const_expr(self.config.overlap):
+                shared.k.ring.wait_full(item + 1)
+                self.take_turn()
+                self.start_scores(number, item + 1)
+                shared.v.ring.wait_full(item)
+                self.start_output(item)
+                self.pass_turn()
+                wgmma.wait(1)
+            else:
+                shared.v.ring.wait_full(item)
+                self.take_turn()
+                self.start_output(item)
+                shared.k.ring.wait_full(item + 1)
+                wgmma.wait(0)
+                self.start_scores(number, item + 1)
+                self.pass_turn()
+                shared.v.ring.release(item)
+                wgmma.wait(0)
             self.release_keys(number, item + 1, key == first_key)
             self.adjust_scores(number, item + 1, key, clear)
+            self.softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
             moved = self.softmax.advance(by_rows(self.qk.result), scale)
-            wgmma.wait(0)
-            shared.v.ring.release(item)
+            if const_expr(self.config.overlap):
+                wgmma.wait(0)
+                shared.v.ring.release(item)
             self.round_weights()
             if moved:
                 scale_rows(by_rows(self.pv.result), self.softmax.rescale)
@@ -227,8 +240,8 @@ class Consumer(Traced):
         return key, item
 
     @cute.jit
-    def open_tile(self, number: Int32, item: Int32) -> Int32:
-        """Waits for a tile's queries and first keys. Returns its blocks: 0 if there is no tile."""
+    def start_tile(self, number: Int32, item: Int32) -> Int32:
+        """Starts on a tile's first scores. Returns its blocks: 0 if there is no tile."""
         blocks = await_tile(self.shared, number)
         if blocks > 0:
             self.shared.q.ring.wait_full(number)
@@ -236,6 +249,7 @@ class Consumer(Traced):
             if sign != 1:
                 self.sign_queries(number, sign)
             self.shared.k.ring.wait_full(item)
+        self.start_scores(number, item)  # with no tile: on stale data, and unused
         return blocks
 
     @cute.jit

@@ -57,7 +57,7 @@ def broadcast(builder: PlanBuilder, name: str, shape: tuple[int, ...], *dtypes: 
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (False, True):
+    if getattr(value, "ndim", 0) or value not in (False, True):
         raise InvalidArgument(f"{name} must be True or False, not {value!r}")
     return bool(value)
 

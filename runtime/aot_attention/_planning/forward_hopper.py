@@ -1,8 +1,10 @@
 """Plans the Hopper forward kernel: its variant, its tensor maps and the order of its tiles."""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
-from .._catalog import Kernel
+from .._catalog import Catalog, Kernel
 from .._errors import Unsupported
 from .._plan import Address, Argument, TensorMap
 from .arguments import (
@@ -16,11 +18,20 @@ from .builder import VECTOR_BYTES, PlanBuilder, View, ceil_div, round_up
 from .copy import plan_copy
 from .options import FP8
 from .problem import UNBOUNDED, Problem
-from .tiling import Tiling, plan_tiling
+from .tiling import Tiling, choose_pack, plan_tiling
 
 _WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
 _STRETCH_KEYS = 8192  # that FP8 tensor cores sum before the output is carried in float32
 _CACHED_SHARE = 0.5  # of L2, for keys and values
+
+
+class _Wanted(NamedTuple):
+    dtype: str
+    kv_dtype: str
+    head_dim: int
+    value_dim: int
+    modifiers: bool
+    odd_pieces: bool  # boxes of one key, which only the widest rows keep aligned
 
 
 def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
@@ -66,35 +77,55 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
 
 
 def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
-    """The narrowest variant that holds the problem. The batch plays no part, for its bits' sake."""
+    """Neither the batch nor the number of keys plays a part, so a request's bits ignore them."""
     q, k, v = problem.q, problem.k, problem.v
-    wanted = {"dtype": q.dtype, "kv_dtype": "" if k.dtype == q.dtype else k.dtype}
-    modified = problem.scores.modified
-    masked = min(problem.mask.left, problem.mask.right) < UNBOUNDED
-    irregular = masked or problem.lengths is not None
+    odd_pieces = _piece_rows(problem, 2) == 1
+    wanted = _Wanted(q.dtype, k.dtype, q.shape[3], v.shape[3], problem.scores.modified, odd_pieces)
+    kernels = _narrowest(builder.device.catalog, wanted)
+    if len(kernels) == 1 or problem.is_packed:
+        return kernels[0]
+
+    def time(kernel: Kernel) -> float:
+        """For the rows padded to whole tiles, and under a mask for the tiles on its diagonal."""
+        pack = choose_pack(problem, kernel.size("tile_rows"))
+        tokens = kernel.size("tile_rows") // pack
+        tiles = ceil_div(q.shape[1], tokens)
+        rows = tiles * ceil_div(problem.group, pack) * kernel.size("tile_rows")
+        keys = tiles * tokens + kernel.size("tile_keys") if problem.mask.is_bounded else 1
+        return rows * keys / float(kernel.config["speed"])
+
+    return min(kernels, key=time)
+
+
+@lru_cache(maxsize=1024)
+def _narrowest(catalog: Catalog, wanted: _Wanted) -> list[Kernel]:
+    """The variants that hold the problem with least to spare. They differ only in their tiles."""
 
     def holds(kernel: Kernel) -> bool:
         config = kernel.config
-        if not wanted.items() <= config.items() or (modified and not config["modifiers"]):
-            return False
-        if kernel.size("head_dim") < q.shape[3] or kernel.size("value_dim") < v.shape[3]:
-            return False
         span = min(kernel.size("k_span"), kernel.size("v_span"))
-        return _piece_rows(problem, kernel.size("tile_keys")) * span % _WIDEST_SPAN == 0
+        return (
+            config["dtype"] == wanted.dtype
+            and config["fp8_cache"] == (wanted.kv_dtype != wanted.dtype)
+            and kernel.size("modifiers") >= wanted.modifiers
+            and kernel.size("head_dim") >= wanted.head_dim
+            and kernel.size("value_dim") >= wanted.value_dim
+            and (span == _WIDEST_SPAN or not wanted.odd_pieces)
+        )
 
-    def cost(kernel: Kernel) -> tuple[int, bool, bool]:
-        width = kernel.size("head_dim") + kernel.size("value_dim")
-        return width, kernel.config["modifiers"] != modified, kernel.config["causal"] != irregular
+    def excess(kernel: Kernel) -> tuple[int, int]:
+        return kernel.size("head_dim") + kernel.size("value_dim"), kernel.size("modifiers")
 
-    family = builder.device.catalog.family("forward_hopper", "sm_90")
-    kernel = min(filter(holds, family), key=cost, default=None)
-    if kernel is None:
+    kernels = list(filter(holds, catalog.family("forward_hopper", "sm_90")))
+    if not kernels:
         raise Unsupported(
-            f"this build has no sm_90 forward kernel for {q.dtype} queries, {k.dtype} keys and head "
-            f"dims {q.shape[3]} and {v.shape[3]}{' with softcap, ALiBi or a bias' * modified}. "
+            f"this build has no sm_90 forward kernel for {wanted.dtype} queries, "
+            f"{wanted.kv_dtype} keys and head dims {wanted.head_dim} and {wanted.value_dim}"
+            f"{' with softcap, ALiBi or a bias' * wanted.modifiers}. "
             "Install the full wheel, or add the variant to the manifest and build again."
         )
-    return kernel
+    least = min(map(excess, kernels))
+    return [kernel for kernel in kernels if excess(kernel) == least]
 
 
 def _piece_rows(problem: Problem, tile_keys: int) -> int:
@@ -167,7 +198,7 @@ def _order(
     tiles = ceil_div(problem.q.shape[1], tiling.tile_tokens)
     sets = problem.q.shape[0] * tiling.head_sets
     rounds = paired = tail = 0
-    if problem.lengths is None and min(problem.mask.left, problem.mask.right) < UNBOUNDED:
+    if problem.lengths is None and problem.mask.is_bounded:
         rounds = max(sets // 2 * tiles // grid - 1, 0)
         paired = rounds * grid // tiles * 2
         tail = sets - paired

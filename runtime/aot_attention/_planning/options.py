@@ -22,7 +22,7 @@ def output_dtype(query_dtype: str) -> str:
 def read_mask(builder: PlanBuilder) -> Mask:
     options = builder.call.options
     align, window = options["align"], options["window"]
-    if align not in ("bottom_right", "top_left"):
+    if not isinstance(align, str) or align not in ("bottom_right", "top_left"):
         raise InvalidArgument(f"align must be 'bottom_right' or 'top_left', not {align!r}")
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise InvalidArgument(f"window must be a pair (left, right), not {window!r}")
@@ -65,7 +65,7 @@ def read_scores(builder: PlanBuilder, q: View, k: View) -> Scores:
 def read_results(
     builder: PlanBuilder, out_shape: tuple[int, ...], dtype: str, lse_shape: tuple[int, ...]
 ) -> tuple[View, View | None]:
-    """The output, and the LSE if it is wanted. One given as `lse=` is written even if not returned."""
+    """The output, and the LSE if it is wanted. A given `lse` is written even if not returned."""
     out = builder.result("out", out_shape, dtype)
     check_element_alignment("out", out)
     lse = exact(builder, "lse", lse_shape, "float32")

@@ -15,6 +15,10 @@ class Mask(NamedTuple):
     right: int = UNBOUNDED
     bottom_right: bool = True  # p = i + keys - queries; otherwise p = i
 
+    @property
+    def is_bounded(self) -> bool:
+        return min(self.left, self.right) < UNBOUNDED
+
 
 class Factor(NamedTuple):
     """What stored values are multiplied by: a number, times a (batch, kv_heads) array if any."""
