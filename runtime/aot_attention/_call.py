@@ -51,7 +51,6 @@ def _prepare(
     options: tuple[Any, ...],
     scalar_bits: int,
     framework: Framework,
-    first: Any,
     ordinal: int,
 ) -> tuple[Any, ...]:
     """Plans a new signature. Returns what Prepared reads, in runtime/native/operation.cpp."""
@@ -77,9 +76,8 @@ def _prepare(
     for step in plan.steps:
         if isinstance(step, Launch) and 0 not in step.grid:
             _driver.register_for_launch(step.kernel, device.catalog)
-    first_spec = specs[names[0]]
     allocations = [
-        (slots[name], name, *framework.allocator(name, spec, ordinal, first, first_spec))
+        (slots[name], name, *framework.allocator(name, spec, ordinal))
         for name, spec in missing.items()
     ]
     return encoded, tuple(allocations), tuple([slots[name] for name in plan.results])

@@ -5,13 +5,13 @@ A library is imported here only after one of its arrays has been passed in.
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 from . import _native
 from ._arguments import is_number_type
 from ._device_array import DeviceArray, allocate
-from ._dtypes import Layout, item_bytes
+from ._dtypes import Layout, item_bytes, row_major_strides
 from ._errors import Error, InvalidArgument, Unsupported
 from ._plan import WORKSPACE, ArraySpec, Operation
 from ._view import Reinterpreted
@@ -26,8 +26,7 @@ class Allocator(NamedTuple):
     """How to make one result, or the workspace, for every call with one signature."""
 
     on_stream: Callable[[int], Any]
-    on_current: Callable[..., Any] | None = None  # a faster way, for the current stream
-    is_like_first: bool = False  # on_current takes the call's first array, and otherwise nothing
+    on_current: Callable[[], Any] | None = None  # a faster way, for the current stream
 
 
 class Framework:
@@ -69,9 +68,7 @@ class Framework:
             "library; aot_attention.reference computes on the CPU."
         )
 
-    def allocator(
-        self, name: str, spec: ArraySpec, ordinal: int, first: Any, first_spec: ArraySpec
-    ) -> Allocator:
+    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
         return Allocator(partial(_allocate_own, name, spec, ordinal))
 
 
@@ -93,9 +90,7 @@ class _CuPy(Framework):
         with array.device:
             return super()._capsule(name, array, stream, is_ordered)
 
-    def allocator(
-        self, name: str, spec: ArraySpec, ordinal: int, first: Any, first_spec: ArraySpec
-    ) -> Allocator:
+    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
         return Allocator(partial(self._allocate, name, spec, ordinal, self._dtype(spec.dtype)))
 
     def _dtype(self, name: str) -> Any:
@@ -149,6 +144,13 @@ class _Torch(Framework):
                 f"torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
             )
 
+    def check_sign(self, name: str, array: Any) -> None:
+        """Called for a tensor with no stride of 1, which `z.conj().imag` is."""
+        if array.is_neg():
+            raise InvalidArgument(
+                f"{name} is negated lazily, which DLPack cannot express: pass {name}.resolve_neg()"
+            )
+
     def current_stream(self, array: Any) -> int:
         return (
             int(self._torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
@@ -162,16 +164,32 @@ class _Torch(Framework):
                 return dlpack_capsule(array.detach(), _NO_ORDERING)
             return super()._capsule(name, array.detach(), stream, is_ordered)
 
-    def allocator(
-        self, name: str, spec: ArraySpec, ordinal: int, first: Any, first_spec: ArraySpec
-    ) -> Allocator:
+    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
         torch = self._torch
         dtype, device = getattr(torch, spec.dtype), _torch_device(ordinal)
-        empty = partial(torch.empty, *(spec.shape or [()]), dtype=dtype, device=device)
+        layout = spec.shape, row_major_strides(spec.shape)
+        empty = partial(torch.empty_strided, *layout, dtype=dtype, device=device)
         on_stream = partial(self._allocate, empty, device)
-        if spec[:3] == first_spec[:3] and type(first) is torch.Tensor:
-            return Allocator(on_stream, torch.empty_like, is_like_first=True)
-        return Allocator(on_stream, empty)
+        if self._empty_on_current_gpu is None:
+            return Allocator(on_stream, empty)
+        direct = partial(self._empty_on_current_gpu, *layout, dtype)
+        if self._sees_one_gpu:
+            return Allocator(on_stream, direct)
+        current_gpu = torch._C._cuda_getDevice
+        return Allocator(on_stream, lambda: direct() if current_gpu() == ordinal else empty())
+
+    @cached_property
+    def _empty_on_current_gpu(self) -> Any:
+        """What torch.compile's code allocates with, if this torch has it.
+
+        It skips the dispatcher: 1.4 µs against empty_strided's 2.8, on an H100's host.
+        """
+        guards = getattr(getattr(self._torch._C, "_dynamo", None), "guards", None)
+        return getattr(guards, "_empty_strided_cuda", None)
+
+    @cached_property
+    def _sees_one_gpu(self) -> bool:
+        return _native.device_count() == 1
 
     def _allocate(self, empty: Callable[[], Any], device: Any, stream: int) -> Any:
         cuda = self._torch.cuda
@@ -258,7 +276,7 @@ def _instance(framework: type[Framework]) -> Framework:
 
 
 def describe_type(kind: type) -> tuple[int, Framework, Any, bool]:
-    """A type's role, its framework, its DLPack exchange API, and whether it has requires_grad."""
+    """A type's role, its framework, its DLPack exchange API, and whether it is torch's."""
     homes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     if ("torch", "Tensor") in homes:
         return _ARRAY, _instance(_Torch), getattr(kind, "__dlpack_c_exchange_api__", None), True

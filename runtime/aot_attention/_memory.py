@@ -1,4 +1,4 @@
-"""GPU memory of our own, through cuda-bindings. Only DeviceArray imports this: it is slow to."""
+"""GPU memory of our own, through cuda-bindings. It is slow to import, so only DeviceArray does."""
 
 import os
 import weakref

@@ -1,5 +1,6 @@
 #include "arrays.h"
 
+#include <algorithm>
 #include <memory>
 #include <unordered_map>
 
@@ -75,8 +76,12 @@ struct Export {
     if constexpr (kVersioned) self->managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
     self->managed.manager_ctx = self.get();
     self->managed.deleter = release;
-    self->managed.dl_tensor = {reinterpret_cast<void*>(layout.address), {kDLCUDA, device},
-                               layout.rank, layout.dtype, self->layout.shape, self->layout.strides,
+    self->managed.dl_tensor = {reinterpret_cast<void*>(layout.address),
+                               {kDLCUDA, device},
+                               layout.rank,
+                               layout.dtype,
+                               self->layout.shape,
+                               self->layout.strides,
                                0};
     Ref capsule(PyCapsule_New(&self->managed, kName, destroy_capsule));
     Py_INCREF(owner);
@@ -93,19 +98,20 @@ const Producer& producer_of(PyObject* object) {
   if (auto found = producers.find(type); found != producers.end()) return found->second;
 
   Ref description = call(hooks.describe_type, reinterpret_cast<PyObject*>(type));
-  int role, tracks_gradients;
+  int role, is_torch;
   PyObject *framework, *capsule;
-  parse(description.get(), "iOOp", &role, &framework, &capsule, &tracks_gradients);
+  parse(description.get(), "iOOp", &role, &framework, &capsule, &is_torch);
   const DLPackExchangeAPI* exchange = nullptr;
   if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
-    auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+    auto* api =
+        static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
     if (api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync) {
       exchange = api;
     }
   }
   Py_INCREF(reinterpret_cast<PyObject*>(type));
   description.release();
-  Producer producer{static_cast<Producer::Role>(role), framework, exchange, tracks_gradients != 0};
+  Producer producer{static_cast<Producer::Role>(role), framework, exchange, is_torch != 0};
   return producers.try_emplace(type, producer).first->second;
 }
 
@@ -119,11 +125,16 @@ void Array::open(PyObject* argument_name, PyObject* argument, const Producer& it
     object = base.get();
     producer = &producer_of(object);
   }
-  if (producer->tracks_gradients) {
-    static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
-    if (Ref(PyObject_GetAttr(object, requires_grad)).get() == Py_True) {
-      Ref(PyObject_CallMethod(producer->framework, "check_gradient", "(O)", name));
-    }
+}
+
+void Array::check_hidden_state() const {
+  if (!producer->is_torch) return;
+  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  if (Ref(PyObject_GetAttr(object, requires_grad)).get() == Py_True) {
+    Ref(PyObject_CallMethod(producer->framework, "check_gradient", "(O)", name));
+  }
+  if (!std::count(layout.strides, layout.strides + layout.rank, 1)) {
+    Ref(PyObject_CallMethod(producer->framework, "check_sign", "OO", name, object));
   }
 }
 

@@ -14,7 +14,7 @@ struct Producer {
   Role role;
   PyObject* framework;
   const DLPackExchangeAPI* exchange;  // or null
-  bool tracks_gradients;
+  bool is_torch;
 };
 
 const Producer& producer_of(PyObject* object);
@@ -40,6 +40,9 @@ struct Array {
 
   // Fills in the layout through __dlpack__. `stream` is the consumer's handle, or None.
   void import(PyObject* stream, bool stream_is_ordered);
+
+  // Refuses what a torch tensor has and DLPack drops: a gradient, or a lazy negation.
+  void check_hidden_state() const;
 
   // The stream that the array's framework is working on. With the exchange API, borrow first.
   Handle current_stream() const;

@@ -109,6 +109,7 @@ class Call {
                  array.label() + " is on GPU " + std::to_string(array.device) +
                  ": move them to one device");
       }
+      array.check_hidden_state();
       addresses_[i] = array.layout.address;
     });
   }
@@ -117,11 +118,13 @@ class Call {
     for (size_t i = 0; i < operation_.scalars.size(); ++i) {
       const auto& parameter = operation_.scalars[i];
       PyObject* argument = item(scalar_tuple_, i);
-      if (argument == Py_None || (parameter.array >= 0 && present_ >> parameter.array & 1)) continue;
+      if (argument == Py_None || (parameter.array >= 0 && present_ >> parameter.array & 1))
+        continue;
       double value = PyFloat_CheckExact(argument) ? PyFloat_AsDouble(argument) : NAN;
       if (!(value >= (parameter.is_positive ? FLT_MIN : -FLT_MAX) && value <= FLT_MAX)) {
         PyObject* is_positive = parameter.is_positive ? Py_True : Py_False;
-        value = PyFloat_AsDouble(call(hooks.check_scalar, parameter.name, argument, is_positive).get());
+        value =
+            PyFloat_AsDouble(call(hooks.check_scalar, parameter.name, argument, is_positive).get());
       }
       scalars_[i] = static_cast<float>(value);
       present_scalars_ |= 1u << i;
@@ -129,15 +132,15 @@ class Call {
   }
 
   std::shared_ptr<const Prepared> find_plan() {
-    const bool first_is_view = first().base.get() != nullptr;
     Signature signature;
     signature.add(generation);
     signature.add(&operation_);
-    signature.add(first().producer);
-    signature.add(uint64_t{first_is_view} << 32 | static_cast<uint32_t>(first().device));
+    signature.add(first().producer->framework);
+    signature.add(first().device);
     signature.add(uint64_t{present_} << 32 | present_scalars_);
     for_each_bit(present_, [&](int i) { signature.add_layout(arrays_[i].layout); });
-    for (Py_ssize_t i = 0; i < operation_.options; ++i) signature.add_option(item(option_tuple_, i));
+    for (Py_ssize_t i = 0; i < operation_.options; ++i)
+      signature.add_option(item(option_tuple_, i));
     if (signature.is_complete()) {
       if (auto found = plans.find(signature.bytes())) return found;
     }
@@ -154,9 +157,9 @@ class Call {
         throw PythonError{};
       }
     });
-    Ref description(PyObject_CallFunction(
-        hooks.prepare, "OOOIOOi", operation_object_, layouts.get(), option_tuple_, present_scalars_,
-        first().producer->framework, item(array_tuple_, 0), first().device));
+    Ref description(PyObject_CallFunction(hooks.prepare, "OOOIOi", operation_object_, layouts.get(),
+                                          option_tuple_, present_scalars_,
+                                          first().producer->framework, first().device));
     auto prepared = std::make_shared<const Prepared>(description.get(), first().device);
     if (signature.is_complete()) plans.insert(signature.bytes(), prepared);
     return prepared;
@@ -189,7 +192,7 @@ class Call {
     if (!is_current_stream_ || on_current == Py_None) {
       made = call(allocation.on_stream.get(), stream_object());
     } else {
-      made = allocation.is_like_first ? call(on_current, first().object) : call(on_current);
+      made = call(on_current);
     }
     Array array;
     array.open(allocation.name.get(), made.get(), producer_of(made.get()));

@@ -154,8 +154,12 @@ DeviceFacts device_facts(int device) {
   };
   char name[256] = {};
   check(driver().cuDeviceGetName(name, sizeof name - 1, handle), "read the GPU's name");
-  return {name, attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors),
-          attribute(kSharedBytes), attribute(kL2Bytes)};
+  return {name,
+          attribute(kMajor),
+          attribute(kMinor),
+          attribute(kMultiprocessors),
+          attribute(kSharedBytes),
+          attribute(kL2Bytes)};
 }
 
 bool is_capturing(int device, Handle stream) {

@@ -147,8 +147,15 @@ PyMethodDef methods[] = {
 };
 #undef EXPOSE
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aot_attention._native", nullptr, -1, methods,
-                          nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "aot_attention._native",
+                          nullptr,
+                          -1,
+                          methods,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
 
 Ref create_module() {
   Ref errors(PyImport_ImportModule("aot_attention._errors"));

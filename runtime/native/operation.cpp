@@ -60,10 +60,9 @@ Prepared::Prepared(PyObject* description, int device) {
   };
   for_each_item(allocation_tuple, [&](PyObject* allocation) {
     PyObject *buffer, *name, *on_stream, *on_current;
-    int is_like_first;
-    parse(allocation, "OUOOp", &buffer, &name, &on_stream, &on_current, &is_like_first);
-    allocations.push_back({as_buffer(buffer), Ref::share(name), Ref::share(on_stream),
-                           Ref::share(on_current), is_like_first != 0});
+    parse(allocation, "OUOO", &buffer, &name, &on_stream, &on_current);
+    allocations.push_back(
+        {as_buffer(buffer), Ref::share(name), Ref::share(on_stream), Ref::share(on_current)});
   });
   for_each_item(result_tuple, [&](PyObject* buffer) { results.push_back(as_buffer(buffer)); });
 }

@@ -10,8 +10,8 @@
 
 namespace aot {
 
-constexpr size_t kMaxArrays = 24;                // of one operation
-constexpr size_t kMaxBuffers = kMaxArrays + 8;   // with results that are not parameters
+constexpr size_t kMaxArrays = 24;               // of one operation
+constexpr size_t kMaxBuffers = kMaxArrays + 8;  // with results that are not parameters
 constexpr size_t kMaxScalars = 16;
 
 struct Operation {
@@ -40,8 +40,7 @@ struct Prepared {
     size_t buffer;
     Ref name;
     Ref on_stream;   // (stream) -> array
-    Ref on_current;  // None, or a faster way for the framework's current stream
-    bool is_like_first;  // on_current takes the first array, and otherwise nothing
+    Ref on_current;  // None, or () -> array: a faster way for the framework's current stream
   };
 
   Prepared(PyObject* description, int device);

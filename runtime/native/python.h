@@ -6,6 +6,7 @@
 #endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <unistd.h>
 
 #include <string>
 #include <string_view>
@@ -93,18 +94,27 @@ inline void parse(PyObject* tuple, const char* format, ...) {
   if (!parsed) throw PythonError{};
 }
 
-// Runs driver work that may block. The GIL is not retaken in a destructor, since at interpreter
-// exit that ends a daemon thread by unwinding.
+inline void retake_gil(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // At exit, Python ends a daemon thread by unwinding it, which would drop our references
+    // without the GIL.
+    for (;;) pause();
+  }
+}
+
+// Runs driver work that may block.
 template <typename Work>
 void without_gil(Work work) {
   PyThreadState* state = PyEval_SaveThread();
   try {
     work();
   } catch (...) {
-    PyEval_RestoreThread(state);
+    retake_gil(state);
     throw;
   }
-  PyEval_RestoreThread(state);
+  retake_gil(state);
 }
 
 // The functions of aot_attention/_call.py that do the cold work.

@@ -104,8 +104,6 @@ def test_torch_tensors_off_the_gpu_are_refused():
         aot_attention.attention(q, q, q)
     with pytest.raises(InvalidArgument, match=r"^q "):
         aot_attention.attention(q.to("meta"), q, q)
-    with pytest.raises(Unsupported, match=r"v requires grad.*torch\.no_grad.*v\.detach"):
-        aot_attention.attention(q, q, q.clone().requires_grad_())
 
 
 def test_a_jax_array_anywhere_takes_the_call_over(probe):

@@ -6,6 +6,7 @@ import pytest
 
 import aot_attention
 from aot_attention import DeviceArray, InvalidArgument, Unsupported, _native
+from aot_attention._frameworks import describe_type
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -140,6 +141,37 @@ def test_tensors_with_no_gpu_memory_are_refused_by_name():
         aot_attention.attention(q, k, v.cpu().pin_memory())
     with pytest.raises(InvalidArgument, match=r"^k "):
         aot_attention.attention(q, k.to_sparse(), v)
+
+
+def test_a_lazily_negated_tensor_is_refused():
+    sinks = torch.ones(4, device="cuda", dtype=torch.complex64).conj().imag
+    with pytest.raises(InvalidArgument, match=r"sinks\.resolve_neg"):
+        aot_attention.attention(*operands(), sinks=sinks)
+
+
+@pytest.mark.parametrize("change", [{}, {"_sees_one_gpu": False}, {"_empty_on_current_gpu": None}])
+def test_every_way_to_allocate_gives_an_ordinary_tensor(monkeypatch, change):
+    q, k, v = operands()
+    for name, value in change.items():
+        monkeypatch.setattr(describe_type(torch.Tensor)[1], name, value)
+    _native.forget_plans()
+    out, side = aot_attention.attention(q, k, v), torch.cuda.Stream()
+    assert_right(out, q, k, v)
+    assert not out.is_inference()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(SLOW_CYCLES)
+    out.record_stream(side)
+    address = out.data_ptr()
+    del out
+    assert aot_attention.attention(q, k, v).data_ptr() != address
+
+
+def test_a_torch_from_before_the_exchange_api():
+    older = type("Older", (torch.Tensor,), {"__dlpack_c_exchange_api__": None})
+    q, k, v = operands()
+    with torch.no_grad():
+        out = aot_attention.attention(q.as_subclass(older).requires_grad_(), k, v)
+    assert_right(out, q, k, v)
 
 
 def test_an_unknown_producer_is_waited_for_and_gets_a_device_array():

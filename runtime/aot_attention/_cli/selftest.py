@@ -47,6 +47,9 @@ def _cases() -> Iterator[Case]:
     new, pages = _bf16(2, 3, 2, 128), _bf16(6, 16, 2, 128)
     paging = {"cache_seqlens": _ints(15, 40), "page_table": _ints([4, 0, 2], [1, 5, 3])}
     yield Case("paged", "append_kv", (new, new, pages, pages), paging)
+    yield Case("paged", "attention_with_kvcache", (_bf16(2, 1, 8, 128), pages, pages), paging)
+    latents = (_bf16(2, 1, 16, 512), _bf16(2, 1, 16, 64), _bf16(6, 16, 512), _bf16(6, 16, 64))
+    yield Case("paged", "mla_decode", latents, {"scale": 576**-0.5, **paging})
 
 
 def main() -> int:
