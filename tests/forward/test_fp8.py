@@ -58,6 +58,18 @@ def test_each_fp8_query_finds_its_own_value(arch, rng):
 
 @hopper
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "window": (17000, 0)}], ids=str)
+def test_long_fp8_sums_are_rescaled_as_the_maximum_moves(arch, rng, dim, options):
+    """Rows lean to early or late keys, whose values differ in sign, so each stretch counts."""
+    q, k, v = Heads(dim=dim, dtype=FP8).batched(rng, 9, 18000)
+    ramp = np.linspace(-1, 1, 18000)
+    q[0, :, 0, 0], k[0, :, 0, 0] = np.linspace(-4, 4, 9) * dim**0.5, ramp
+    v[0, :, 0, 0] = 4 * ramp
+    check("attention", q, k, v, **options)
+
+
+@hopper
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.gpu
 def test_fp8_sums_of_128k_keys_keep_their_bits(arch, rng, dim, causal):

@@ -154,5 +154,5 @@ def test_an_array_in_place_of_an_option_is_named(name):
 
 @pytest.mark.parametrize("card", ["sm_90", "sm_80"])
 def test_a_call_with_more_tiles_than_32_bits_count_is_refused(card):
-    with pytest.raises(Unsupported, match=r"batch|[Ss]plit"):
+    with pytest.raises(Unsupported, match="divide"):
         explain(attention, device=card, **all_three(array(2**20, 2**10, 2**12, 64)))

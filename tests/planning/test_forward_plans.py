@@ -52,7 +52,8 @@ def test_every_valid_call_gets_a_lawful_plan(device, data):
 def check_nothing_is_ignored(plan, call):
     has_rows = 0 not in call.arrays["q"].shape
     assert len(forward_launches(plan)) == has_rows
-    if all(0 not in spec.shape for spec in call.arrays.values()):
+    has_sequences = call.function == "attention" or call.arrays["cu_seqlens_q"].shape != (1,)
+    if has_sequences and all(0 not in spec.shape for spec in call.arrays.values()):
         assert names_read(plan) >= {*call.arrays, *call.scalars, *plan.results}
 
 
