@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from aot_attention import _driver
 from checking import FP8, check, ints
 
 from .batches import FUNCTION, Batch, families, floats
@@ -69,4 +70,5 @@ def test_random_call(arch, seed):
         vectors = {name: value[order] for name, value in where.items() if name != "page_table"}
         where |= {**vectors, "cache_batch_idx": order}
     print(batch, options)
-    assert families(check(FUNCTION, *operands, **where, **options))[0] == "decode"
+    with _driver.override(multiprocessors=int(rng.choice([1, 5, 132]))):
+        assert families(check(FUNCTION, *operands, **where, **options))[0] == "decode"

@@ -56,7 +56,7 @@ def _read_problem(builder: PlanBuilder) -> Problem:
     is_paged = "page_table" in builder.call.arrays
     q = required(builder, "q", BATCHED)
     axes = PAGED if is_paged else _CONTIGUOUS
-    k, v = required(builder, "k_cache", axes), required(builder, "v_cache", axes)
+    k, v = (_addressable(required(builder, name, axes)) for name in ("k_cache", "v_cache"))
     check_operands(q, k, v)
     batch, tokens, heads, _ = q.shape
     used, indices, padding = (exact(builder, name, (batch,), "int32") for name in _VECTORS)
@@ -79,6 +79,11 @@ def _read_problem(builder: PlanBuilder) -> Problem:
             "must be under 2^30. Pass a narrower cache or page_table."
         )
     return problem
+
+
+def _addressable(cache: View) -> View:
+    """An empty cache may come with any strides, and none of it is read."""
+    return cache if all(cache.shape) else cache._replace(strides=(0, 0, 0, 1), misalignment=0)
 
 
 def _read_table(builder: PlanBuilder) -> View | None:
