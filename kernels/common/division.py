@@ -59,7 +59,8 @@ class Division(Traced):
     """One part's pieces, in order. Whole warps create it and call it, after griddepcontrol.wait.
 
     `count_blocks(request)` may be given another request in each lane. `keeps_records` holds in
-    just one thread of all those that work on this part.
+    just one thread of all those that work on this part. A kernel that has nothing to load may
+    divide before its wait, if it passes that wait as `before_writing(where)`.
     """
 
     def __init__(
@@ -68,7 +69,9 @@ class Division(Traced):
         part: Int32,
         count_blocks: Callable[[Int32], Int32],
         keeps_records: Boolean,
+        before_writing: Callable[[Boolean], None] = lambda where: None,
     ) -> None:
+        self._before_writing = before_writing
         self._p, self._part, self._count_blocks = p, part, count_blocks
         self._keeps_records = keeps_records & (p.split_records != 0)
         self._stretch, request, start = self._survey()
@@ -106,23 +109,24 @@ class Division(Traced):
         p, lane = self._p, cute.arch.lane_idx()
         run = (p.requests + 31) >> 5  # each lane measures this many neighbours
         own = Int32(0)
-        for index in cutlass.range(0, run, 4, unroll=1):
-            own += self._places_of_four(
-                lane * run + index, ptx.minimum((lane + 1) * run, p.requests)
-            )
+        if run == 1:
+            own = self._places_of(lane, p.requests, 1)
+        else:
+            end = ptx.minimum((lane + 1) * run, p.requests)
+            for first in cutlass.range(0, run, 4, unroll=1):
+                own += self._places_of(lane * run + first, end, 4)
         through = _running_sum(own)
         total = Int32(cute.arch.shuffle_sync(through, 31))
         stretch = ptx.maximum(ptx.ceil_divide(total - p.piece_cost, p.parts), p.least_stretch)
         passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(through <= self._part * stretch)))
         return stretch, passed * run, Int32(cute.arch.shuffle_sync(through - own, passed & 31))
 
-    def _places_of_four(self, first: Int32, end: Int32) -> Int32:
-        """All four lengths are requested before any is used."""
-        counts = [
-            self._count_blocks(ptx.minimum(first + i, self._p.requests - 1)) for i in range(4)
-        ]
-        places = [self._places(ptx.maximum(count, 1)) for count in counts]
-        return sum(Int32(select_(first + i < end, places[i], 0)) for i in range(4))
+    def _places_of(self, first: Int32, end: Int32, count: int) -> Int32:
+        """Of `count` requests, but none from `end` on. All are loaded before any is used."""
+        requests = [ptx.minimum(first + i, self._p.requests - 1) for i in range(count)]
+        counts = [self._count_blocks(request) for request in requests]
+        places = [self._places(ptx.maximum(blocks, 1)) for blocks in counts]
+        return sum(Int32(select_(first + i < end, places[i], 0)) for i in range(count))
 
     @cute.jit
     def _places(self, blocks: Int32) -> Int32:
@@ -149,7 +153,7 @@ class Division(Traced):
     def _cut_evenly(
         self, request: Int32, start: Int32, blocks: Int32, place: Int32
     ) -> tuple[Piece, Int32]:
-        """The first piece that starts from `place` on, if it is this part's, and the place after."""
+        """The first piece from `place` on, if it is this part's, and the place after it."""
         p = self._p
         share = ptx.ceil_divide(blocks, p.splits)
         pieces, step = ptx.ceil_divide(blocks, share), share + p.piece_cost
@@ -163,6 +167,7 @@ class Division(Traced):
 
     def _write_record(self, index: Int32, record: tuple[Int32, ...], where: Boolean) -> None:
         address = self._p.split_records + Int64(index) * RECORD_BYTES
+        self._before_writing(self._keeps_records & where)
         ptx.store(address, *record, where=self._keeps_records & where)
 
 

@@ -20,6 +20,7 @@ MAPS: Group = {
     "k_map": "tensor_map",  # (dim, row, head, end, batch or page): see tma.clipped_rows
     "v_map": "tensor_map",
     "box_rows": "i32",  # they divide a block and a page; 0 to use cp.async
+    "early_blocks": "i32",  # to prefetch while the kernel before still runs; 0 if that needs a load
 }
 
 
@@ -59,7 +60,7 @@ def _locate(p: Parameters, block: Block, key: Int32, is_wanted: Boolean) -> tupl
 def _load_boxes(
     config: Constexpr, p: Parameters, shared: Shared, item: Int32, block: Block
 ) -> None:
-    """Each lane loads the block's rows in one page. It looks the page up before the slot is free."""
+    """Each lane loads the block's rows in one page, which it finds before the slot is free."""
     offset = cute.arch.lane_idx() * p.box_rows
     key, is_wanted = block.first_key + offset, offset < config.block_keys
     page, start = _locate(p, block, key, is_wanted)
@@ -72,6 +73,14 @@ def _load_boxes(
         _load_columns(config, p.k_map, corner, target, barrier)
         _load_columns(config, p.v_map, corner, target + config.tile.size, barrier)
     cute.arch.sync_warp()
+
+
+def prefetch_block(config: Config, p: Parameters, block: Block) -> None:
+    """Into L2, from a cache that is not paged. One lane calls it."""
+    row, end = tma.clipped_rows(block.first_key, block.key_end - block.first_key, p.box_rows)
+    for tensor_map in (p.k_map, p.v_map):
+        for column in range(0, config.head_dim, config.tile.span // config.cache_item_bytes):
+            tma.prefetch_box(tensor_map, (column, row, block.kv_head, end, block.cache_row))
 
 
 def _load_columns(

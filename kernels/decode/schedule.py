@@ -5,8 +5,8 @@ Producer warps stream the pieces' blocks of keys through one ring, without a pau
 A consumer warp has 16 of the rows. Consumers with the same rows take the blocks in turn, each with
 a softmax of its own, and meet only at the end of a piece.
 
-`item` counts blocks over all pieces. The numbers of warps divide the ring's stages, so a slot always
-has the same producer and consumers, and nobody can wait for a barrier a whole lap early.
+`item` counts blocks over all pieces. The numbers of warps divide the ring's stages, so a slot
+always has the same producer and consumers, and nobody can wait for a barrier a whole lap early.
 """
 
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
@@ -27,12 +27,12 @@ from ..common.mask import end_of_visible, first_visible, keep_columns
 from ..common.parameters import MASK, PAGING, SCALES, Group, strided
 from ..common.scales import read_scales
 from ..common.softmax import Softmax, WeightRange
-from ..support.instructions import as_float, await_predecessor, load
+from ..support.instructions import as_float, load
 from .layout import WARP_ROWS, Config, Shared
-from .loader import CACHE, MAPS, Block, filling_arrivals, load_block
+from .loader import CACHE, MAPS, Block, filling_arrivals, load_block, prefetch_block
 from .output import Output
 from .products import Products
-from .work import WORK, Keys, Tile, cache_row, visible_keys
+from .work import WORK, Keys, Row, Tile, await_predecessor, cache_row, visible_keys
 
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
 _WEIGHTS = WeightRange(boost=7.0, headroom=8.0)
@@ -77,6 +77,8 @@ def run(config: Constexpr, p: Parameters) -> None:
                 tma.prefetch_descriptor(p.k_map)
                 tma.prefetch_descriptor(p.v_map)
     cute.arch.barrier()
+    if const_expr(config.is_hopper):
+        cute.arch.griddepcontrol_launch_dependents()
     if warp < config.consumers:
         Consumer(config, p, shared, tile, warp).run()
     else:
@@ -85,13 +87,16 @@ def run(config: Constexpr, p: Parameters) -> None:
 
 @cute.jit
 def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp: Int32) -> None:
-    await_predecessor(config.arch)
-    division, item = tile.divide_keys(), Int32(0)
+    query_row = tile.row(warp * 32 + cute.arch.lane_idx())
+    division, item = tile.divide_keys(keeps_records=False), Int32(0)
     piece = division.next_piece()
+    if const_expr(config.is_hopper):
+        _prefetch_keys(config, p, tile, piece, warp)
+    await_predecessor(config)
     while piece.blocks > 0:
         keys, row = visible_keys(p, piece.request), cache_row(p, piece.request)
         if item > 0:
-            _prefetch_queries(config, p, tile, piece.request, warp * 32 + cute.arch.lane_idx())
+            _prefetch_queries(config, p, tile, piece.request, query_row)
         index = (warp - item) & (config.producers - 1)
         while index < piece.blocks:
             key = keys.first + (piece.first_block + index) * config.block_keys
@@ -102,11 +107,20 @@ def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp:
     ptx.asm("cp.async.wait_all;", [])
 
 
-def _prefetch_queries(
-    config: Config, p: Parameters, tile: Tile, request: Int32, row: Int32
-) -> None:
+@cute.jit
+def _prefetch_keys(config: Constexpr, p: Parameters, tile: Tile, piece: Piece, warp: Int32) -> None:
+    """Keeps memory busy through the end of the kernel before. L2 still sees all that it writes."""
+    index = warp
+    while index < ptx.minimum(piece.blocks, p.early_blocks):
+        keys = visible_keys(p, piece.request)
+        key = keys.first + (piece.first_block + index) * config.block_keys
+        with cute.arch.elect_one():
+            prefetch_block(config, p, Block(piece.request, tile.kv_head, key, keys.end))
+        index += config.producers
+
+
+def _prefetch_queries(config: Config, p: Parameters, tile: Tile, request: Int32, own: Row) -> None:
     """The consumers are a ring's length behind, and would otherwise wait for device memory."""
-    own = tile.row(row)
     for byte in range(0, 2 * config.head_dim, _LINE_BYTES):
         address = tile.query_address(request, own) + byte
         ptx.asm("@$1 prefetch.global.L2 [$0];", [], address, own.exists & (byte < 2 * p.head_dim))
@@ -129,9 +143,9 @@ class Consumer(Traced):
     @cute.jit
     def run(self) -> None:
         config, p, products = self.config, self.p, self.products
-        await_predecessor(config.arch)
-        division, item = self.tile.divide_keys(), Int32(0)
+        division, item = self.tile.divide_keys(keeps_records=True), Int32(0)
         piece = division.next_piece()
+        await_predecessor(config)
         while piece.blocks > 0:
             keys = visible_keys(p, piece.request)
             out_scale = self.begin(piece)
@@ -186,7 +200,7 @@ class Consumer(Traced):
 
     def cap_scores(self) -> None:
         scores, cap = self.products.scores, self.p.softcap
-        inverse = 1.0 / cap
+        inverse = ptx.reciprocal(cap)
         for i in range(cute.size(scores)):
             scores[i] = cap * ptx.tanh(scores[i] * inverse)
 

@@ -26,6 +26,7 @@ _PIECE_COST = 2  # blocks
 _LEAST_STRETCH = 4  # blocks: one for each consumer
 _FULL_ENOUGH = 0.7  # this share of the multiprocessors can draw all of the memory's bandwidth
 _MOST_WAVES = 4
+_EARLY_BLOCKS = 8
 
 
 def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
@@ -136,7 +137,9 @@ def _box_rows(kernel: Kernel, problem: Problem) -> int:
 
 
 def _cache_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:
-    arguments: dict[str, Argument] = {"box_rows": box_rows}
+    arguments: dict[str, Argument] = {"box_rows": box_rows, "early_blocks": 0}
+    if box_rows and problem.page_table is None and problem.lengths is None:
+        arguments["early_blocks"] = _EARLY_BLOCKS
     for name, cache in (("k", problem.k), ("v", problem.v)):
         arguments |= strided(name, cache, "batch", "row", "head")
         arguments[f"{name}_map"] = box_rows and _block_map(
