@@ -65,7 +65,7 @@ def plan_tiling(builder: PlanBuilder, problem: Problem, tile_rows: int) -> Tilin
         own = {
             "sequences": batch,
             "most_tiles": most_tiles,
-            "key_batches": problem.k.shape[0],
+            "key_batches": (problem.page_table or problem.k).shape[0],
             "paged": int(problem.page_table is not None),
         }
         vectors = length_arguments(problem.lengths)
