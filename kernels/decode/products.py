@@ -16,7 +16,7 @@ from ..common.fragments import across_row, by_rows, pack_as_operand
 from ..support.instructions import as_float, as_word, load
 from .layout import Config
 
-_EVEN_BYTES_FIRST = 0x3120
+_IN_ORDER, _EVEN_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
 _QUERY_EXPONENT = 14  # of a rescaled row's largest element
 
 
@@ -42,9 +42,6 @@ class Products(Traced):
         if self._dtype != config.dtype:
             words, inverse = _to_float16(words)
             factor *= inverse
-        if config.fp8_cache and not config.is_hopper:
-            pairs = zip(words[::2], words[1::2], strict=True)
-            words = [ptx.permute_bytes(*pair, half) for pair in pairs for half in (0x5410, 0x7632)]
         for i, word in enumerate(words):
             self._queries[2 * i + row] = word
         return factor
@@ -57,7 +54,7 @@ class Products(Traced):
             for key in range(0, tile.rows, 8):
                 words = ptx.load_matrices(self._moved(own, key, byte), 4)
                 if self._config.fp8_cache:
-                    words = [pair for word in words for pair in self._widen_keys(word)]
+                    words = [pair for word in words for pair in self._widen(word, _IN_ORDER)]
                 first_step = byte // (16 * self._config.cache_item_bytes)
                 for i in range(0, len(words), 2):
                     self._multiply(
@@ -77,7 +74,7 @@ class Products(Traced):
                 )
                 operands = [words[:2], words[2:]]
                 if self._config.fp8_cache:  # 16 columns give their even ones, then their odd ones
-                    halves = [self._widen_alternately(word) for word in words]
+                    halves = [self._widen(word, _EVEN_FIRST) for word in words]
                     operands = [
                         [halves[i][odd], halves[i + 1][odd]] for i in (0, 2) for odd in (0, 1)
                     ]
@@ -88,7 +85,7 @@ class Products(Traced):
     def output_runs(self, row: int) -> list[list[Float32]]:
         """The thread's runs of adjacent columns. Those of a row's four lanes take turns."""
         values = by_rows(self.output)
-        order = (0, 2, 1, 3) if self._config.fp8_cache else (0, 1)
+        order = _EVEN_FIRST if self._config.fp8_cache else (0, 1)
         starts = range(0, self._config.head_dim // 4, len(order))
         return [[values[row, start + i] for i in order] for start in starts]
 
@@ -97,15 +94,13 @@ class Products(Traced):
         box, within = divmod(byte, self._tile.span)
         return (address ^ within) + (box * self._tile.box_bytes + rows * self._tile.span)
 
-    def _widen_keys(self, word: Int32) -> list[Int32]:
-        """The order of the columns is free, as long as `load_queries` has the same."""
-        return widen_fp8("float16", word) if self._config.is_hopper else _widen_by_bits(word)
-
-    def _widen_alternately(self, word: Int32) -> list[Int32]:
-        """Bytes 0 and 2, then bytes 1 and 3."""
-        if self._config.is_hopper:
-            return widen_fp8("float16", ptx.permute_bytes(word, word, _EVEN_BYTES_FIRST))
-        return _widen_by_bits(word)
+    def _widen(self, word: Int32, order: tuple[int, int, int, int]) -> list[Int32]:
+        """Four FP8 values, taken in that order, as two float16 pairs."""
+        if not self._config.is_hopper:
+            return [_widen_by_bits(word, *order[:2]), _widen_by_bits(word, *order[2:])]
+        if order != _IN_ORDER:
+            word = ptx.permute_bytes(word, word, sum(byte << 4 * i for i, byte in enumerate(order)))
+        return widen_fp8("float16", word)
 
     def _multiply(
         self, sums: cute.Tensor, tile: int, left: cute.Tensor, step: int, right: list[Int32]
@@ -119,13 +114,17 @@ class Products(Traced):
             sums[4 * tile + i] = value
 
 
-def _widen_by_bits(word: Int32) -> list[Int32]:
-    """Bytes 0 and 2, then 1 and 3, as float16 values 256 times too small. NaN reads as 480.
+def _widen_by_bits(word: Int32, first: int, second: int) -> Int32:
+    """Two bytes of a word as float16 values 256 times too small, for Ampere.
 
-    Adding a byte's sign bit to itself moves it one place up, out of float16's wider exponent.
+    A byte is sign-extended and shifted into place. That reads NaN as 480, the one value which
+    overflows when multiplied by 36864 (0x7880), and infinity times zero is NaN again.
     """
-    pairs = [(word << 7) & 0x7F807F80, (word >> 1) & 0x7F807F80]
-    return [pair + (pair & 0x40004000) for pair in pairs]
+    selector = (0x80 + 0x11 * first) | (0x80 + 0x11 * second) << 8
+    pair = (ptx.permute_bytes(word, word, selector) << 7) & ~0x407F407F
+    return ptx.compute(
+        "fma.rn.f16x2", Int32, ptx.compute("mul.rn.f16x2", Int32, pair, 0x78807880), 0, pair
+    )
 
 
 def _to_float16(words: list[Int32]) -> tuple[list[Int32], Float32]:

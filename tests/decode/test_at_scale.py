@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from aot_attention import attention_with_kvcache
+from aot_attention import append_kv, attention_with_kvcache
 from checking import Result, judge
 
 from .batches import FUNCTION
@@ -98,6 +98,17 @@ def test_lengths_written_just_before_the_call_are_used(arch, torch, randn, lengt
         lses.append(attention_with_kvcache(q, k, k, cache_seqlens=used, return_lse=True)[1])
     counted = torch.stack(lses)[:, :, 0, 0].exp().round()
     assert torch.equal(counted, first + 7.0 * torch.arange(1, 101, device="cuda")[:, None])
+
+
+def test_a_key_appended_just_before_a_call_with_no_lengths_is_used(arch, torch, randn, lengths):
+    """Such a call starts to fetch the cache before the append has ended."""
+    q, (k, v) = torch.ones_like(randn(2, 1, 4, 64)), (randn(2, 2000, 1, 64) for _ in "kv")
+    slots, key, values = lengths(2000, 2), torch.full_like(k[:, :1], 8), randn(100, 2, 1, 1, 64)
+    outs = []
+    for value in values:
+        append_kv(key, value, k, v, cache_seqlens=slots)
+        outs.append(attention_with_kvcache(q, k, v))
+    assert (torch.stack(outs) == values).all()
 
 
 def test_the_example(capsys):

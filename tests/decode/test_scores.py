@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from checking import FP8, check, normal
+from checking import FP8, check, normal, run
 
 from .batches import FUNCTION, Batch, families, floats
 
@@ -85,6 +85,15 @@ def test_every_finite_fp8_value_is_widened_exactly(arch, dtype):
     values = cache.astype(np.float32).ravel()
     np.testing.assert_array_equal(result.out[0, 0, 7].astype(np.float32), values)
     np.testing.assert_allclose(result.lse.ravel(), values, rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_nan_in_a_live_fp8_slot_is_not_read_as_a_number(arch, rng, code):
+    (q, k, v), where = Batch((50, 50), kv_dtype=FP8).draw(rng)
+    k.view(np.uint8)[0, 7, 0, 3] = v.view(np.uint8)[1, 7, 0, 3] = code
+    is_nan = np.isnan(run(FUNCTION, q, k, v, **where).out.astype(np.float32))
+    assert is_nan[0].all()
+    assert (is_nan[1] == (np.arange(64) == 3)).all()
 
 
 @pytest.mark.parametrize("exponent", [-100, -30, 20, 100])
