@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._catalog import Catalog, Kernel
 from .._errors import Unsupported
-from .._plan import Address, Argument, TensorMap
+from .._plan import Argument
 from .arguments import (
     mask_arguments,
     modifier_arguments,
@@ -18,6 +18,7 @@ from .builder import VECTOR_BYTES, PlanBuilder, View, ceil_div, round_up
 from .copy import plan_copy
 from .options import FP8
 from .problem import UNBOUNDED, Problem
+from .tensor_maps import block_map, tile_map
 from .tiling import Tiling, choose_pack, plan_tiling
 
 _WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
@@ -46,9 +47,9 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
     grid = min(items, builder.device.multiprocessors)
     piece_rows = _piece_rows(problem, tile_keys)
     arguments = {
-        "q_map": _tile_map(problem.q, tiling, kernel.size("q_span")),
-        "k_map": _block_map(problem, problem.k, piece_rows, kernel.size("k_span")),
-        "v_map": _block_map(problem, problem.v, piece_rows, kernel.size("v_span")),
+        "q_map": tile_map(problem.q, tiling, kernel.size("q_span")),
+        "k_map": block_map(problem, problem.k, piece_rows, kernel.size("k_span")),
+        "v_map": block_map(problem, problem.v, piece_rows, kernel.size("v_span")),
         "piece_rows": piece_rows,
         "key_alignment": 1 if problem.page_table is None else piece_rows,
         **tiling.arguments,
@@ -62,7 +63,7 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
         arguments |= modifier_arguments(problem.scores._replace(bias=bias))
         arguments |= {"bias_map": arguments["q_map"], "bias_key_mask": 0}
         if bias is not None:
-            arguments["bias_map"] = _tile_map(bias, tiling, _WIDEST_SPAN)
+            arguments["bias_map"] = tile_map(bias, tiling, _WIDEST_SPAN)
             arguments["key_alignment"] = alignment = VECTOR_BYTES // bias.item_bytes
             if problem.scores.bias and problem.scores.bias.strides[3]:
                 arguments["bias_key_mask"] = -alignment
@@ -137,39 +138,6 @@ def _piece_rows(problem: Problem, tile_keys: int) -> int:
     return math.gcd(problem.k.shape[1], tile_keys & -tile_keys)
 
 
-def _tile_map(view: View, tiling: Tiling, span: int) -> TensorMap:
-    """For a (batch, rows, heads, columns) array whose rows line up with a tile's."""
-    batch, rows, heads, columns = view.shape
-    size = view.item_bytes
-    batch_stride, row_stride, head_stride, _ = view.strides
-    return TensorMap(
-        view.address,
-        size,
-        dims=(columns, heads, rows, max(batch, 1)),
-        strides=(head_stride * size, row_stride * size, batch_stride * size),
-        box=(span // size, tiling.pack, tiling.tile_tokens, 1),
-        swizzle=span,
-    )
-
-
-def _block_map(problem: Problem, view: View, box_rows: int, span: int) -> TensorMap:
-    """For K or V, with the two row axes that let a box stop at any row (kernels/common/tma.py)."""
-    batch, rows, heads, columns = view.shape
-    size = view.item_bytes
-    batch_stride, row_stride, head_stride = (stride * size for stride in view.strides[:3])
-    base = Address(view.address.buffer, view.address.offset - box_rows * row_stride)
-    if not batch or not rows:  # nothing is read, but a map needs an address
-        base, batch, batch_stride, row_stride, head_stride = problem.q.address, 1, 0, 0, 0
-    return TensorMap(
-        base,
-        size,
-        dims=(columns, box_rows, heads, rows + 1, batch),
-        strides=(row_stride, head_stride, row_stride, batch_stride),
-        box=(span // size, box_rows, 1, 1, 1),
-        swizzle=span,
-    )
-
-
 def _stage_bias(builder: PlanBuilder, bias: View | None, tile_keys: int) -> View | None:
     """The bias as (batch, rows, heads, keys), copied if TMA cannot read it where it lies.
 
@@ -210,3 +178,6 @@ def _order(
         "tail_sets": tail,
         "cached_keys": int(builder.device.l2_bytes * _CACHED_SHARE) // key_bytes,
     }
+
+
+_block_map = block_map
