@@ -1,6 +1,7 @@
 """How each library is called for a case. Each returns the output in the query's layout."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -21,13 +22,16 @@ class CannotRun(Exception):
 
 def ours(case: Case, inputs: Inputs) -> Tensor:
     args, options = arguments(case, inputs)
-    out: Tensor = getattr(aot_attention, case.function)(*args, **options)
+    out: Tensor = attrgetter(case.function)(aot_attention)(*args, **options)
     return out
 
 
 def arguments(case: Case, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of the case's public function."""
     q, k, v = inputs.q, inputs.k, inputs.v
+    if case.is_sparse and inputs.selection is not None:
+        block_indices, gates = inputs.selection
+        return (q, k, v, gates if case.function == "nsa.attention" else block_indices), {}
     options: dict[str, Any] = {"causal": case.causal}
     if case.window:
         options["window"] = (case.window - 1, 0)

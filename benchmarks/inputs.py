@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import sparse
 from .suite import Case
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn}
@@ -25,6 +26,7 @@ class Inputs(NamedTuple):
     cu_seqlens_k: Tensor
     key_lengths: Tensor
     page_table: Tensor | None
+    selection: sparse.Selection | None
 
 
 def make_inputs(case: Case, device: str) -> Inputs:
@@ -56,6 +58,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
         cu_seqlens_k=integers([0, *accumulate(keys)]),
         key_lengths=integers(keys),
         page_table=page_table,
+        selection=sparse.draw_selection(case, device) if case.is_sparse else None,
     )
 
 
@@ -103,6 +106,12 @@ class Expected:
         case, inputs = self._case, self._inputs
         sq, sk = case.requests[entry]
         q = self._queries(inputs.q, entry).float()[rows].unflatten(1, (case.hk, -1))
+        if case.is_sparse and inputs.selection is not None:
+            block_indices, gates = (array[entry, rows] for array in inputs.selection)
+            k, v = inputs.k[entry], inputs.v[entry]
+            if case.function == "nsa.attention":
+                return sparse.attend_whole(q, k, v, rows, gates)
+            return sparse.attend_selected(q, k.float(), v.float(), rows, block_indices)
         scores = torch.einsum("ihgd,jhd->hgij", q, self._keys(inputs.k, entry)) * case.d**-0.5
         if inputs.bias is not None:
             scores += inputs.bias[0][:, rows].unflatten(0, (case.hk, -1))

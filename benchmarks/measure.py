@@ -1,9 +1,10 @@
 """Checks and times every contender on one case."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,15 @@ class _Workload:
         self.sets = [make_inputs(case, "cuda") for _ in range(count)]
         self.expected = Expected(case, self.sets[0])
 
+    def for_peers(self) -> "_Workload":
+        """They have no sparse attention, and run the same inputs dense."""
+        if not self.case.is_sparse:
+            return self
+        dense = copy.copy(self)
+        dense.case = replace(self.case, function="attention")
+        dense.expected = Expected(dense.case, self.sets[0])
+        return dense
+
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -82,7 +92,7 @@ def measure(case: Case, builds: list[Build], peers: list[str], method: timing.Me
 
     workload, baseline = _Workload(case), [_Workload(other) for other in case.against]
     for peer in peers:
-        enter(peer, PEERS[peer], [workload])
+        enter(peer, PEERS[peer], [workload.for_peers()])
     for build in builds:
         with build.selected():
             enter(build.name, ours, [workload])

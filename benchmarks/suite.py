@@ -23,6 +23,7 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "ragged_decode": _DECODE,
     "ragged": _VARLEN,
     "mixed": _VARLEN,
+    "nsa": {"function": "selected_attention", "causal": True},
     "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
 }
 # What no kernel exceeds by much: an H100's rates, to size graphs and pick a unit.
@@ -49,6 +50,8 @@ class Case:
     window: int = 0  # the keys that a causal query sees, its own included; 0 for all
     bias: bool = False  # additive, (1, h, sq, sk)
     page: int = 0  # the size of the cache's shuffled pages; 0 for none
+    shared_blocks: int = 0  # selected blocks that each run of `shared_by` tokens has in common
+    shared_by: int = 64
     sustained: bool = False
     against: tuple["Case", ...] = ()
     against_bandwidth: bool = False
@@ -56,6 +59,11 @@ class Case:
     @property
     def is_packed(self) -> bool:
         return self.function == "attention_varlen"
+
+    @property
+    def is_sparse(self) -> bool:
+        """The peers then compute dense causal attention, whose FLOPs are the case's."""
+        return self.function in ("selected_attention", "nsa.attention")
 
     @property
     def longest(self) -> Request:
@@ -104,6 +112,8 @@ class Case:
             f"window={self.window}": self.window,
             "bias": self.bias,
             f"page={self.page}": self.page,
+            f"shared={self.shared_blocks}": self.shared_blocks,
+            "whole": self.function == "nsa.attention",
         }
         return " ".join([sizes, f"h={self.h}", *(text for text, on in optional.items() if on)])
 

@@ -6,11 +6,13 @@ GPU should work or where it should write (`pack_gqa`, `num_splits`, `max_seqlen_
 `workspace`, `stream`) are accepted, so that one argument list serves both, and change no result.
 """
 
+from . import nsa
 from ._cache import append_kv
 from ._decode import attention_with_kvcache, mla_decode
 from ._forward import attention, attention_varlen
 from ._merge import merge_states
 from ._rotary import apply_rotary
+from ._sparse import selected_attention
 
 __all__ = [
     "append_kv",
@@ -20,4 +22,6 @@ __all__ = [
     "attention_with_kvcache",
     "merge_states",
     "mla_decode",
+    "nsa",
+    "selected_attention",
 ]

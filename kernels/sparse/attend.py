@@ -1,0 +1,159 @@
+"""Attention over selected blocks, or over compressed keys, for both architectures.
+
+Traffic from L2 is the limit, so a thread block takes as many neighbouring tokens as its registers
+hold, and loads the union of their blocks once. One producer warp fills a ring with steps of keys.
+Each consumer warp owns 16 rows, mostly one token's heads. It passes every step, and computes those
+that its tokens chose. Tokens differ in their steps, so the products are mma.sync on Hopper too.
+
+A tile with few rows, as in decoding, has several `ways`: warps that own the same rows take its
+steps in turn, and merge their results at the end.
+"""
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from aot_build.declaration import Declaration, Parameters, Traced
+
+from ..common import pipeline, ptx
+from ..common.fragments import THREAD_ROWS, by_rows, scale_rows
+from ..common.mask import keep_columns
+from ..common.parameters import PAGING, Group, strided
+from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
+from ..support.instructions import await_predecessor, select
+from ..support.items import address_in
+from .instructions import uniform
+from .layout import WARP_ROWS, Config, Shared
+from .loader import Step, filling_arrivals, read_step
+from .output import OUTPUT, Result, store_row
+from .producer import produce
+from .products import Products
+from .tiles import TILES, Row, Tile, find_row, find_tile, indices_of, visible_keys
+
+_MERGE_BARRIER = 1  # named; of the consumers
+
+
+def declare(config: Config) -> Declaration:
+    parameters: Group = {
+        **TILES,
+        **strided("block_counts", "batch", "row", "head"),
+        **PAGING,
+        **OUTPUT,
+    }
+    if config.is_hopper:
+        # The maps are (dim, row, head, end, batch or page): see tma.clipped_rows.
+        parameters |= {"k_map": "tensor_map", "v_map": "tensor_map", "piece_rows": "i32"}
+    else:
+        parameters |= strided("k", "batch", "row", "head") | strided("v", "batch", "row", "head")
+    return Declaration(
+        parameters=parameters,
+        threads=(config.consumers + 1) * 32,
+        shared_bytes=Shared(config, base=0).size,
+        min_blocks=config.min_blocks,
+        waits_for_predecessor=config.is_hopper,
+        facts={"tile_rows": config.consumers * WARP_ROWS},
+    )
+
+
+@cute.jit
+def run(config: Constexpr, p: Parameters) -> None:
+    shared = Shared(config, uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())))
+    warp, thread = uniform(cute.arch.warp_idx()), cute.arch.thread_idx()[0]
+    if thread < 2 * config.stages:
+        arrivals = select(thread < config.stages, Int32(filling_arrivals(config)), config.consumers)
+        pipeline.initialize(shared.ring.barriers + thread * pipeline.BARRIER_BYTES, arrivals)
+    if cutlass.const_expr(config.is_hopper):
+        cute.arch.mbarrier_init_fence()
+    cute.arch.barrier()
+    await_predecessor(config.arch)
+    tile = Tile(*map(uniform, find_tile(p)))
+    if tile.tokens > 0:
+        if warp == config.consumers:
+            produce(config, p, shared, tile)
+        else:
+            Consumer(config, p, shared, tile, warp).run()
+
+
+class Consumer(Traced):
+    def __init__(
+        self, config: Config, p: Parameters, shared: Shared, tile: Tile, warp: Int32
+    ) -> None:
+        self.config, self.p, self.shared, self.tile, self.warp = config, p, shared, tile, warp
+        self.way_warps = ptx.ceil_divide(tile.tokens * p.pitch, WARP_ROWS)
+        # All warps but the first way's put their results aside in the ring's slots.
+        mergeable = config.stages * config.slot_bytes // config.partial_bytes + 1
+        warps = Int32(min(config.consumers, mergeable))
+        self.ways = ptx.maximum(ptx.divide(warps, self.way_warps)[0], 1)
+        self.way, seat = ptx.divide(warp, self.way_warps)
+        self.first_row = seat * WARP_ROWS
+        self.products = Products(config)
+        self.softmax = Softmax(SIXTEEN_BIT_WEIGHTS)
+        self.scale = select(p.scale == 0.0, Float32(1.0), ptx.absolute(p.scale))
+        # For each of the thread's rows: its token's bit in a step, and the keys that it may see.
+        self.bits, self.ends = [], []
+        for r in THREAD_ROWS:
+            row = self.row(r)
+            token = ptx.minimum(row.token, tile.tokens - 1)
+            self.bits.append(Int32(1) << (token & 31))
+            self.ends.append(visible_keys(p, tile.position + token, tile.key_end))
+            query = address_in(p, "q", 2, **indices_of(tile, row))
+            self.products.load_query(p, r, query, row.exists)
+
+    def row(self, r: int) -> Row:
+        return find_row(self.p, self.tile, self.first_row + 8 * r + (cute.arch.lane_idx() >> 2))
+
+    @cute.jit
+    def run(self) -> None:
+        shared, products = self.shared, self.products
+        products.scores.fill(-Float32.inf)
+        self.softmax.begin(by_rows(products.scores), self.scale)
+        products.output.fill(0.0)
+        own_tokens = select(self.way < self.ways, self.bits[0] | self.bits[1], 0)
+        item, turn, keys = Int32(0), self.way, Int32(1)
+        while keys > 0:
+            shared.ring.wait_full(item)
+            step = read_step(shared, item)
+            if cute.arch.vote_any_sync((step.tokens & own_tokens) != 0):
+                if turn == 0:
+                    self.attend(shared.slot_address(item), step)
+                    turn = self.ways
+                turn -= 1
+            cute.arch.sync_warp()
+            shared.ring.release(item)
+            item, keys = item + 1, step.keys
+
+        result = Result(products.output, self.softmax, self.scale)
+        if self.ways > 1:
+            self.merge_ways(result)
+        if self.way == 0:
+            store_row(self.config, self.p, self.tile, self.row(0), result, 0)
+            store_row(self.config, self.p, self.tile, self.row(1), result, 1)
+
+    @cute.jit
+    def attend(self, slot: Int32, step: Step) -> None:
+        scores = by_rows(self.products.scores)
+        seen = (self.seen_keys(step, 0), self.seen_keys(step, 1))
+        self.products.score(slot)
+        if cute.arch.vote_any_sync(ptx.minimum(*seen) < self.config.step_keys):
+            keep_columns(scores, 0, Int32(0), seen[0])
+            keep_columns(scores, 1, Int32(0), seen[1])
+        if self.softmax.advance(scores, self.scale):
+            scale_rows(by_rows(self.products.output), self.softmax.rescale)
+        self.products.accumulate(slot)
+
+    def seen_keys(self, step: Step, r: int) -> Int32:
+        keys = ptx.minimum(self.ends[r] - step.first_key, step.keys)
+        return select((step.tokens & self.bits[r]) != 0, keys, 0)
+
+    @cute.jit
+    def merge_ways(self, result: Result) -> None:
+        threads = self.config.consumers * 32
+        cute.arch.barrier(barrier_id=_MERGE_BARRIER, number_of_threads=threads)
+        if (self.way > 0) & (self.way < self.ways):
+            result.put_aside(self.partial_address(self.warp))
+        cute.arch.barrier(barrier_id=_MERGE_BARRIER, number_of_threads=threads)
+        if self.way == 0:
+            for way in cutlass.range(1, self.ways, 1, unroll=1):
+                result.merge(self.partial_address(self.warp + way * self.way_warps))
+
+    def partial_address(self, warp: Int32) -> Int32:
+        return self.shared.slots + (warp - self.way_warps) * self.config.partial_bytes

@@ -1,0 +1,105 @@
+"""The attention kernel's settings, and what they put where in shared memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass import Int32
+
+from aot_build.declaration import Traced
+
+from ..common import ptx
+from ..common.pipeline import Ring
+from ..common.tma import SharedTile
+
+WARP_ROWS = 16
+TABLE_BLOCKS = 512  # the union of the selections is formed for this many blocks at a time
+RECORD_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Config:
+    arch: str
+    dtype: Literal["float16", "bfloat16"]
+    head_dim: int
+    value_dim: int
+    consumers: int  # warps
+    stages: int
+    step_keys: int = 32
+    min_blocks: int = 1
+
+    def __post_init__(self) -> None:
+        rules = {
+            "head_dim and value_dim must be 64, 128, 192 or 256": (
+                {self.head_dim, self.value_dim} <= {64, 128, 192, 256}
+            ),
+            "consumers must be 4 to 16": 4 <= self.consumers <= 16,
+            "stages must be 2 to 32": 2 <= self.stages <= 32,
+            "step_keys must be 32, or on sm_90 64": (
+                self.step_keys in ((32, 64) if self.is_hopper else (32,))
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == "sm_90"
+
+    @property
+    def k_tile(self) -> SharedTile:
+        return SharedTile(self.step_keys, self.head_dim * 2)
+
+    @property
+    def v_tile(self) -> SharedTile:
+        return SharedTile(self.step_keys, self.value_dim * 2)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.k_tile.size + self.v_tile.size
+
+    @property
+    def partial_bytes(self) -> int:
+        """A warp's unmerged output, with its rows' anchors and totals."""
+        return (self.value_dim // 2 + 4) * 4 * 32
+
+
+class PolledRing(Ring):
+    """For Ampere, whose mbarriers can only be tested."""
+
+    def wait_full(self, item: Int32) -> None:
+        _poll(self.full_barrier(item), self._lap(item))
+
+    def wait_empty(self, item: Int32) -> None:
+        _poll(self._empty_barrier(item), self._lap(item) + 1)
+
+
+def _poll(barrier: Int32, phase: Int32) -> None:
+    text = """{ .reg .pred done;
+    POLL${:uid}: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
+    @!done nanosleep.u32 32;
+    @!done bra POLL${:uid}; }"""
+    ptx.asm(text, [], barrier, phase & 1)
+
+
+class Shared(Traced):
+    """A ring whose slots hold a step of K and then of V. Each has a record of what it holds."""
+
+    def __init__(self, config: Config, base: Int32 | int) -> None:
+        self._base, self.size = base, 0
+        self._slot_bytes = config.slot_bytes
+        self.slots = self._take(config.stages * config.slot_bytes)
+        self.table = self._take(TABLE_BLOCKS * 4)
+        self._records = self._take(config.stages * RECORD_BYTES)
+        barriers = self._take(Ring.barrier_bytes(config.stages))
+        self.ring = (Ring if config.is_hopper else PolledRing)(barriers, config.stages)
+
+    def slot_address(self, item: Int32) -> Int32:
+        return self.slots + self.ring.slot(item) * self._slot_bytes
+
+    def record_address(self, item: Int32) -> Int32:
+        return self._records + self.ring.slot(item) * RECORD_BYTES
+
+    def _take(self, size: int) -> Int32:
+        self.size += size
+        return self._base + (self.size - size)

@@ -1,0 +1,160 @@
+"""Fills a slot with a step of K and V: by TMA on Hopper, and by cp.async on Ampere.
+
+Rows past the step's end become zeros, since a weight of zero would not cancel a NaN.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from aot_build.declaration import Parameters
+
+from ..common import ptx, tma
+from ..common.paging import locate_key
+from ..common.pipeline import arrive_expecting, first_lane
+from ..support.items import address_in
+from .instructions import ROWS_AT_ONCE, copy_rows
+from .layout import Config, Shared
+from .tiles import Tile
+
+
+class Step(NamedTuple):
+    """A slot's record. A step with no keys ends the tile."""
+
+    first_key: Int32
+    keys: Int32
+    tokens: Int32  # a bit for each token of the tile that chose it
+
+
+def filling_arrivals(config: Config) -> int:
+    """The record's writer, and for cp.async each lane."""
+    return 1 if config.is_hopper else 33
+
+
+def read_step(shared: Shared, item: Int32) -> Step:
+    return Step(*ptx.load_vector(shared.record_address(item), Int32, 4)[:3])
+
+
+def _claim_slot(shared: Shared, item: Int32, step: Step) -> None:
+    shared.ring.wait_empty(item)
+    ptx.store(shared.record_address(item), *step, Int32(0), where=first_lane())
+
+
+def end_tile(config: Config, shared: Shared, item: Int32) -> None:
+    _claim_slot(shared, item, Step(Int32(0), Int32(0), Int32(0)))
+    _publish(config, shared, item)
+
+
+def _publish(config: Config, shared: Shared, item: Int32) -> None:
+    if not config.is_hopper:
+        barrier = shared.ring.full_barrier(item)
+        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier)
+    shared.ring.publish(item)
+
+
+@cute.jit
+def load_step(
+    config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
+) -> None:
+    if const_expr(config.is_hopper):
+        if p.page_table == 0:
+            _load_boxes(config, p, shared, tile, item, step)
+        else:
+            _load_paged_boxes(config, p, shared, tile, item, step)
+    else:
+        if p.page_table == 0:
+            _copy(config, p, shared, tile, item, step)
+        else:
+            _copy_paged(config, p, shared, tile, item, step)
+        _publish(config, shared, item)
+
+
+@cute.jit
+def _load_boxes(
+    config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
+) -> None:
+    row, end = tma.clipped_rows(tile.key_start + step.first_key, step.keys, config.step_keys)
+    _expect(config, shared, item, step)
+    with cute.arch.elect_one():
+        _load_piece(config, p, shared, item, 0, (row, tile.kv_head, end, tile.key_batch))
+
+
+@cute.jit
+def _load_paged_boxes(
+    config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
+) -> None:
+    """Each lane loads the step's rows in one page."""
+    _expect(config, shared, item, step)
+    offset = cute.arch.lane_idx() * p.piece_rows
+    while offset < config.step_keys:
+        page, start = locate_key(p, tile.batch, step.first_key + offset, step.first_key + step.keys)
+        row, end = tma.clipped_rows(start, step.keys - offset, p.piece_rows)
+        _load_piece(config, p, shared, item, offset, (row, tile.kv_head, end, page))
+        offset += 32 * p.piece_rows
+    cute.arch.sync_warp()
+
+
+def _expect(config: Config, shared: Shared, item: Int32, step: Step) -> None:
+    _claim_slot(shared, item, step)
+    arrive_expecting(shared.ring.full_barrier(item), config.slot_bytes, first_lane())
+    cute.arch.sync_warp()
+
+
+def _load_piece(
+    config: Config,
+    p: Parameters,
+    shared: Shared,
+    item: Int32,
+    offset: Int32 | int,
+    corner: tuple[Int32, ...],
+) -> None:
+    target, barrier = shared.slot_address(item), shared.ring.full_barrier(item)
+    for tensor_map, layout in ((p.k_map, config.k_tile), (p.v_map, config.v_tile)):
+        for box in range(layout.boxes):
+            place = target + box * layout.box_bytes + offset * layout.span
+            tma.load_box(tensor_map, (box * layout.span // 2, *corner), place, barrier)
+        target += layout.size
+
+
+def _copy(
+    config: Config, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
+) -> None:
+    row = tile.key_start + step.first_key + (cute.arch.lane_idx() >> 3)
+
+    def addresses(name: str) -> list[Int64]:
+        start = address_in(p, name, 2, batch=tile.key_batch, row=row, head=tile.kv_head)
+        stride = getattr(p, f"{name}_row_stride") * 2
+        return [start + stride * first for first in range(0, config.step_keys, ROWS_AT_ONCE)]
+
+    _copy_both(config, p, shared, item, step, (addresses("k"), addresses("v")))
+
+
+def _copy_paged(
+    config: Config, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
+) -> None:
+    """Each lane finds one key."""
+    lane = cute.arch.lane_idx()
+    page, row = locate_key(p, tile.batch, step.first_key + lane, step.first_key + step.keys)
+
+    def addresses(name: str) -> list[Int64]:
+        own = address_in(p, name, 2, batch=page, row=row, head=tile.kv_head)
+        return [
+            Int64(cute.arch.shuffle_sync(own, first + (lane >> 3)))
+            for first in range(0, config.step_keys, ROWS_AT_ONCE)
+        ]
+
+    _copy_both(config, p, shared, item, step, (addresses("k"), addresses("v")))
+
+
+def _copy_both(
+    config: Config,
+    p: Parameters,
+    shared: Shared,
+    item: Int32,
+    step: Step,
+    sources: tuple[list[Int64], list[Int64]],
+) -> None:
+    _claim_slot(shared, item, step)
+    slot = shared.slot_address(item)
+    copy_rows(config.k_tile, slot, sources[0], step.keys, p.head_dim * 2)
+    copy_rows(config.v_tile, slot + config.k_tile.size, sources[1], step.keys, p.out_dim * 2)

@@ -1,0 +1,54 @@
+"""A warp's two matrix products, for 16 query rows and one step of keys."""
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from aot_build.declaration import Parameters, Traced
+
+from ..common import ptx
+from ..common.fragments import by_rows, first_column, pack_as_operand
+from ..support.instructions import load, select
+from .instructions import moved, multiply
+from .layout import Config
+
+_SIGN_BITS = -0x7FFF8000
+
+
+class Products(Traced):
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._queries = cute.make_rmem_tensor(config.head_dim // 4, Int32)
+        self.scores = cute.make_rmem_tensor(config.step_keys // 2, Float32)
+        self.output = cute.make_rmem_tensor(config.value_dim // 2, Float32)
+
+    def load_query(self, p: Parameters, r: int, address: Int64, exists: Boolean) -> None:
+        """One of the thread's rows, times the sign of the scale."""
+        address += Int64(first_column() * 2)
+        width = select(exists & (p.scale != 0.0), p.head_dim, 0)
+        flip = select(p.scale < 0.0, Int32(_SIGN_BITS), 0)
+        for i in range(self._config.head_dim // 8):
+            self._queries[2 * i + r] = load(address + 16 * i, 4, width > 8 * i)[0] ^ flip
+
+    def score(self, slot: Int32) -> None:
+        lane, layout = cute.arch.lane_idx(), self._config.k_tile
+        own = slot + layout.offset((lane & 7) + (lane >> 4) * 8, (lane & 8) * 2)
+        self.scores.fill(0.0)
+        for byte in range(0, layout.row_bytes, 32):
+            queries = [self._queries[byte // 8 + i] for i in range(4)]
+            for key in range(0, layout.rows, 16):
+                keys = ptx.load_matrices(moved(layout, own, key, byte), 4)
+                multiply(self._config.dtype, self.scores, key // 8, queries, keys[:2])
+                multiply(self._config.dtype, self.scores, key // 8 + 1, queries, keys[2:])
+
+    def accumulate(self, slot: Int32) -> None:
+        """Adds the scores, which are weights by now, times V to the output."""
+        config, lane, layout = self._config, cute.arch.lane_idx(), self._config.v_tile
+        own = slot + layout.offset(lane & 15, (lane >> 4) * 16)
+        rounded = cute.make_rmem_tensor(layout.rows // 4, Int32)
+        pack_as_operand(config.dtype, by_rows(self.scores), rounded)
+        for key in range(0, layout.rows, 16):
+            weights = [rounded[key // 4 + i] for i in range(4)]
+            for byte in range(0, layout.row_bytes, 32):
+                address = moved(layout, own, key, byte) + config.k_tile.size
+                values = ptx.load_matrices(address, 4, transpose=True)
+                multiply(config.dtype, self.output, byte // 16, weights, values[:2])
+                multiply(config.dtype, self.output, byte // 16 + 1, weights, values[2:])
