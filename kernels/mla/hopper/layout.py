@@ -1,0 +1,129 @@
+"""A variant's settings, its shared memory, and the barriers that guard it.
+
+Three stages hold the block's items in turn: each piece's queries, then its blocks of keys. A stage
+is nine boxes of 64 rows by 64 columns, and is loaded and released in two halves. Half 0 is the
+first 256 latent columns; half 1 is the others and the rotary box. Once a block has been scored its
+rotary box is dead, so its weights are written there.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass import Boolean, Int32, cute
+
+from aot_build.declaration import Traced
+
+from ...common import pipeline, ptx
+from ...common.pipeline import BARRIER_BYTES, Ring, first_lane
+from ...common.tma import SharedTile
+from ..work import LATENT, ROTARY, Piece
+
+TILE_ROWS = TILE_KEYS = 64
+STAGES = 3
+STAGE = SharedTile(TILE_KEYS, (LATENT + ROTARY) * 2)
+BOX = SharedTile(TILE_KEYS, ROTARY * 2)
+HALVES = (0, 1)
+HALF_BOXES = 4  # of latent columns
+ROTARY_OFFSET = 2 * HALF_BOXES * BOX.size
+WARPS = 4  # of a warpgroup
+
+_FACTOR_BYTES = TILE_ROWS * 4
+_PIECE_SLOTS, _PIECE_BYTES = 8, 32  # the loader is at most four pieces ahead of the accumulator
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Literal["float16", "bfloat16"]
+    cluster: int  # blocks that take neighbouring row tiles and share their loads
+    delay: int = 32  # of the next block's 36 score steps, issued before weights are handed over
+    prefetch: bool = True
+    evict_first: bool = False
+
+    def __post_init__(self) -> None:
+        if self.cluster not in (1, 2):
+            raise ValueError("cluster must be 1 or 2")
+
+
+class SharedRing(Ring):
+    """A ring whose slots are free only when every block of the cluster has released them."""
+
+    def release_in_cluster(self, item: Int32, cluster: int) -> None:
+        if cluster == 1:
+            return self.release(item)
+        text = (
+            "{ .reg .b32 far; mapa.shared::cluster.u32 far, $0, $1;"
+            " @$2 mbarrier.arrive.shared::cluster.b64 _, [far]; }"
+        )
+        lane = cute.arch.lane_idx()
+        ptx.asm(text, [], self._empty_barrier(item), lane & (cluster - 1), lane < cluster)
+
+    def is_full(self, item: Int32) -> Boolean:
+        """Without waiting."""
+        text = "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;"
+        return ptx.asm(text, [Boolean], self.full_barrier(item), self._lap(item) & 1)[0]
+
+
+class Shared(Traced):
+    """Its addresses are plain offsets when `base` is 0, to size the layout."""
+
+    def __init__(self, config: Config, base: Int32 | int) -> None:
+        self._base, self._cluster, self.size = base, config.cluster, 0
+        self._stages = self._take(STAGES * STAGE.size)
+        self.rotary_queries = self._take(BOX.size)
+        self._rescales = self._take(STAGES * _FACTOR_BYTES)
+        self._normalizers = self._take(2 * _FACTOR_BYTES)
+        self._pieces = self._take(_PIECE_SLOTS * _PIECE_BYTES)
+        self.loaded = [SharedRing(self._take(Ring.barrier_bytes(STAGES)), STAGES) for _ in HALVES]
+        # Nothing releases these: waiting for a free stage keeps their writers from overtaking.
+        self.weighted = Ring(self._take(STAGES * BARRIER_BYTES), STAGES)
+        self._described = Ring(self._take(_PIECE_SLOTS * BARRIER_BYTES), _PIECE_SLOTS)
+
+    def initialize(self) -> None:
+        for half, ring in enumerate(self.loaded):
+            # The accumulator releases both halves, and the scorer half 1.
+            ring.initialize(2, (1 + half) * WARPS * self._cluster)
+        for signal, warps in ((self.weighted, WARPS), (self._described, 1)):
+            for slot in range(signal.stages):
+                pipeline.initialize(signal.barriers + slot * BARRIER_BYTES, warps)
+
+    def stage(self, item: Int32) -> Int32:
+        return self._stages + self.loaded[0].slot(item) * STAGE.size
+
+    def rescales(self, item: Int32, row: Int32) -> Int32:
+        """Where a thread's two factors lie, by which the output is multiplied before a block."""
+        return self._rescales + self.loaded[0].slot(item) * _FACTOR_BYTES + _pair_offset(row)
+
+    def normalizers(self, number: Int32, row: Int32) -> Int32:
+        """Likewise after the last block of the `number`th piece."""
+        return self._normalizers + (number & 1) * _FACTOR_BYTES + _pair_offset(row)
+
+    def publish_piece(self, number: Int32, piece: Piece) -> None:
+        for index, value in enumerate(piece):
+            ptx.store(self._piece(number) + 4 * index, value, where=first_lane())
+        self._described.publish(number)
+
+    def read_piece(self, number: Int32) -> Piece:
+        """The fields that go unused cost nothing, so read again rather than hold registers."""
+        return Piece(*(ptx.load(self._piece(number) + 4 * i) for i in range(len(Piece._fields))))
+
+    def await_piece(self, number: Int32) -> Int32:
+        """Its number of blocks: 0 if there are no more pieces."""
+        self._described.wait_full(number)
+        return uniform(self.read_piece(number).blocks)
+
+    def _piece(self, number: Int32) -> Int32:
+        return self._pieces + self._described.slot(number) * _PIECE_BYTES
+
+    def _take(self, size: int) -> Int32:
+        self.size += size
+        return self._base + (self.size - size)
+
+
+def _pair_offset(row: Int32) -> Int32:
+    """`row` is the first of a thread's two, counted in the tile."""
+    return ((row >> 4) * 8 + (row & 7)) * 8
+
+
+def uniform(value: Int32) -> Int32:
+    """Tells the assembler that all lanes agree, which keeps loop state in uniform registers."""
+    return Int32(cute.arch.make_warp_uniform(value))

@@ -1,0 +1,133 @@
+"""The four warps that fill the stages. Warp w owns half w % 2 of the 32 rows from w // 2 * 32.
+
+Each lane loads one run of rows that a TMA box can hold: all 32, or their part of one page. In a
+cluster, a block loads only 32 of the keys, and sends them to both blocks.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, const_expr, cute, range_constexpr
+
+from aot_build.declaration import Parameters, Traced
+
+from ...common import ptx, tma
+from ...common.paging import locate_key
+from ..work import ROTARY, Piece, Walk, row_tile
+from .layout import (
+    BOX,
+    HALF_BOXES,
+    STAGES,
+    TILE_KEYS,
+    TILE_ROWS,
+    Config,
+    Shared,
+    SharedRing,
+    uniform,
+)
+
+WARP_ROWS = 32
+_EVICT_FIRST = 0x12F0000000000000
+Corner: TypeAlias = tuple[Int32, Int32, Int32]  # without its column
+
+
+class Loader(Traced):
+    def __init__(self, config: Config, p: Parameters, shared: Shared, warp: Int32) -> None:
+        self.config, self.p, self.shared, self.warp = config, p, shared, warp
+        self.half, self.first_row = warp & 1, (warp >> 1) * WARP_ROWS
+        first, second = (ring.barriers for ring in shared.loaded)
+        self.ring = SharedRing(first + self.half * (second - first), STAGES)
+
+    @cute.jit
+    def run(self) -> None:
+        shared = self.shared
+        walk = Walk(self.p, TILE_KEYS)
+        number, item = Int32(0), Int32(0)
+        more = Boolean(True)
+        while more:
+            piece = Piece(*map(uniform, walk.take()))
+            if self.warp == 0:
+                shared.publish_piece(number, piece)
+            more = piece.blocks > 0
+            if more:
+                self.load_queries(piece, item)
+                for block in cutlass.range(piece.blocks, unroll=1):
+                    self.load_keys(piece, piece.first_key + block * TILE_KEYS, item + 1 + block)
+                number += 1
+                item += 1 + piece.blocks
+        if const_expr(self.config.cluster > 1):  # the other block's releases need this one alive
+            for stage in range_constexpr(STAGES):
+                self.ring.wait_empty(item + stage)
+
+    @cute.jit
+    def load_queries(self, piece: Piece, item: Int32) -> None:
+        p = self.p
+        row = self.first_row + cute.arch.lane_idx() * p.query_run
+        token, head = ptx.divide(row_tile(p) * TILE_ROWS + row, p.query_heads)
+        barrier = self.expect(item)
+        if row < self.first_row + WARP_ROWS:
+            target = self.shared.stage(item) + row * BOX.span
+            maps = (p.q_latent_map, p.q_rope_map)
+            self.each_box(maps, (head, token, piece.batch), _loading(target, barrier))
+        cute.arch.sync_warp()
+
+    @cute.jit
+    def load_keys(self, piece: Piece, key: Int32, item: Int32) -> None:
+        config, p = self.config, self.p
+        row = self.first_row + cute.arch.lane_idx() * p.key_run
+        is_mine = row < self.first_row + WARP_ROWS
+        if const_expr(config.cluster > 1):
+            is_mine &= (self.warp >> 1) == (row_tile(p) & 1)
+        page, start = piece.batch, key + row
+        if (p.page_table != 0) & is_mine:
+            page, start = locate_key(p, piece.batch, key + row, piece.length)
+        corner = (*tma.clipped_rows(start, piece.length - key - row, p.key_run), page)
+        maps = (p.latent_map, p.rope_map)
+        if const_expr(config.prefetch):
+            if is_mine & (p.key_run >= 8):
+                self.each_box(maps, corner, _prefetching)
+            cute.arch.sync_warp()
+        barrier = self.expect(item)
+        if is_mine:
+            target = self.shared.stage(item) + row * BOX.span
+            self.each_box(maps, corner, _loading(target, barrier, config))
+        cute.arch.sync_warp()
+
+    def expect(self, item: Int32) -> Int32:
+        barrier = self.ring.expect(item, (HALF_BOXES + self.half) * (WARP_ROWS * BOX.span))
+        cute.arch.sync_warp()
+        return barrier
+
+    @cute.jit
+    def each_box(self, maps: tuple[Any, Any], corner: Corner, action: Callable[..., None]) -> None:
+        """Calls `action(tensor_map, corner, box)` for the boxes of this warp's half."""
+        for index in range_constexpr(HALF_BOXES):
+            box = self.half * HALF_BOXES + index
+            action(maps[0], (box * ROTARY, *corner), box)
+        if self.half == 1:
+            action(maps[1], (0, *corner), 2 * HALF_BOXES)
+
+
+def _prefetching(tensor_map: Any, corner: tuple[Int32, ...], box: Int32) -> None:
+    tma.prefetch_box(tensor_map, corner)
+
+
+def _loading(target: Int32, barrier: Int32, config: Config | None = None) -> Callable[..., None]:
+    def load(tensor_map: Any, corner: tuple[Int32, ...], box: Int32) -> None:
+        if config is None:
+            return tma.load_box(tensor_map, corner, target + box * BOX.size, barrier)
+        multicast = config.cluster > 1
+        text = (
+            "{ .reg .b16 both; mov.b16 both, 3;"
+            " cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+            f"{'.multicast::cluster' * multicast}{'.L2::cache_hint' * config.evict_first}"
+            f" [$0], [$1, {ptx.registers(4, 4)}], [$2]"
+            f"{', both' * multicast}{', $3' * config.evict_first}; }}"
+        )
+        descriptor = Int64(tensor_map.get_ptr().toint())
+        ptx.asm(
+            text, [], target + box * BOX.size, descriptor, barrier, Int64(_EVICT_FIRST), *corner
+        )
+
+    return load

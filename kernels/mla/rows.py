@@ -1,0 +1,104 @@
+"""What both schedules do with a thread's two query rows: mask, normalise and store them.
+
+A request's rows are its tokens times its heads, heads innermost. `row` is a thread's first; its
+other row is 8 further on.
+"""
+
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, select_
+
+from aot_build.declaration import Parameters
+
+from ..common import ptx
+from ..common.division import partial_addresses
+from ..common.formats import pack_pair
+from ..common.fragments import THREAD_ROWS, column_offset, first_column, row_length
+from ..common.mask import keep_columns
+from ..common.softmax import Softmax
+from .work import Piece
+
+_SMALLEST_SCALE = 1e-30  # stands in for 0, whose scores are cleared, and keeps 1 / scale finite
+
+
+def softmax_scale(p: Parameters) -> Float32:
+    """Positive, as the softmax needs it. `adjust_scores` applies the sign."""
+    return cute.arch.fmax(ptx.absolute(p.scale), Float32(_SMALLEST_SCALE))
+
+
+def end_of_plain_keys(p: Parameters, piece: Piece) -> Int32:
+    """A block that ends here or earlier does not need `adjust_scores`."""
+    return Int32(select_(p.scale > 0, _end_of_visible(p, piece, Int32(0)), 0))
+
+
+def _end_of_visible(p: Parameters, piece: Piece, token: Int32) -> Int32:
+    return piece.length - p.causal * (p.tokens - 1 - token)
+
+
+def adjust_scores(p: Parameters, piece: Piece, row: Int32, key: Int32, scores: cute.Tensor) -> None:
+    """Gives the block from `key` the scale's sign, and masks it."""
+    sign = Float32(Int32(p.scale > 0) - Int32(p.scale < 0))
+    for r in THREAD_ROWS:
+        scores[r, None].store(scores[r, None].load() * sign)
+        token, _ = ptx.divide(row + 8 * r, p.heads)
+        keep_columns(scores, r, Int32(0), _end_of_visible(p, piece, token) - key)
+
+
+def finish_rows(
+    p: Parameters, piece: Piece, row: Int32, softmax: Softmax, stores_lse: Boolean | bool = True
+) -> list[Float32]:
+    """Stores the rows' LSEs, and returns the factors that normalise their outputs."""
+    factors = []
+    for r in THREAD_ROWS:
+        total, lse = softmax.finish(r, softmax_scale(p))
+        is_blank = total == 0.0
+        factors.append(Float32(select_(is_blank, Float32(0.0), ptx.reciprocal(total))))
+        token, head = ptx.divide(row + 8 * r, p.heads)
+        index = Int64(piece.batch) * p.lse_batch_stride + Int64(head) * p.lse_head_stride
+        final = p.lse + (index + Int64(token) * p.lse_row_stride) * 4
+        _, partial = partial_addresses(p, piece.slot, row + 8 * r)
+        is_wanted = (token < p.tokens) & ((piece.slot >= 0) | (p.lse != 0))
+        ptx.store(
+            Int64(select_(piece.slot >= 0, partial, final)),
+            Float32(select_(is_blank, -Float32.inf, lse)),
+            where=is_wanted & (first_column() == 0) & stores_lse,
+        )
+    return factors
+
+
+@cute.jit
+def store_rows(
+    dtype: Constexpr, p: Parameters, piece: Piece, row: Int32, column: Int32, output: cute.Tensor
+) -> None:
+    """Stores a warp's normalised columns from `column`, in float32 if they are only a part."""
+    if piece.slot < 0:
+        _store_rounded(dtype, p, piece, row, column, output)
+    else:
+        _store_partial(p, piece, row, column, output)
+
+
+def _store_rounded(
+    dtype: str, p: Parameters, piece: Piece, row: Int32, column: Int32, output: cute.Tensor
+) -> None:
+    """Neighbouring lanes trade pairs, so that a row's four lanes fill a 32-byte sector."""
+    lane = cute.arch.lane_idx()
+    is_odd = (lane & 1) == 1
+    column = column + (lane & 1) * 8 + (lane & 2) * 2
+    for r in THREAD_ROWS:
+        token, head = ptx.divide(row + 8 * r, p.heads)
+        index = Int64(piece.batch) * p.out_batch_stride + Int64(token) * p.out_row_stride
+        address = p.out + (index + Int64(head) * p.out_head_stride + Int64(column)) * 2
+        for i in range(0, row_length(output), 4):
+            left, right = (pack_pair(dtype, output[r, j], output[r, j + 1]) for j in (i, i + 2))
+            traded = Int32(cute.arch.shuffle_sync_bfly(Int32(select_(is_odd, left, right)), 1))
+            words = Int32(select_(is_odd, traded, left)), Int32(select_(is_odd, right, traded))
+            ptx.store(address + column_offset(i) * 2, *words, where=token < p.tokens)
+
+
+def _store_partial(
+    p: Parameters, piece: Piece, row: Int32, column: Int32, output: cute.Tensor
+) -> None:
+    for r in THREAD_ROWS:
+        address, _ = partial_addresses(p, piece.slot, row + 8 * r)
+        address += Int64(column + first_column()) * 4
+        exists = row + 8 * r < p.partial_rows
+        for i in range(0, row_length(output), 2):
+            ptx.store(address + column_offset(i) * 4, output[r, i], output[r, i + 1], where=exists)

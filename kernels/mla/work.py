@@ -1,0 +1,67 @@
+"""The parameters that both schedules take, and a block's share of the work.
+
+Neighbouring blocks are one part of common/division.py: they take the same pieces at the same time,
+each for its own tile of rows, so the keys come from memory once.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Int32, Int64, cute
+
+from aot_build.declaration import Parameters, Traced
+
+from ..common import ptx
+from ..common.division import DIVISION, Division
+from ..common.parameters import PAGING, Group, strided
+
+LATENT, ROTARY = 512, 64
+
+PARAMETERS: Group = {
+    **DIVISION,
+    **PAGING,
+    **strided("cache_seqlens", "batch"),
+    **strided("out", "batch", "row", "head"),
+    **strided("lse", "batch", "head", "row"),
+    "capacity": "i32",  # the most keys that a request can have
+    "tokens": "i32",
+    "heads": "i32",
+    "row_tiles": "i32",
+    "causal": "i32",  # 0 or 1
+    "scale": "f32",
+}
+
+
+class Piece(NamedTuple):
+    blocks: Int32  # of keys; at least 1, and 0 when there are no more pieces
+    batch: Int32
+    first_key: Int32
+    length: Int32  # of the whole request
+    slot: Int32  # of the partial results; -1 if the piece is its whole request
+
+
+def row_tile(p: Parameters) -> Int32:
+    return ptx.divide(cute.arch.block_idx()[0], p.row_tiles)[1]
+
+
+class Walk(Traced):
+    """The block's pieces, in order. Whole warps create it and call it."""
+
+    def __init__(self, p: Parameters, tile_keys: int) -> None:
+        self._p, self._tile_keys = p, tile_keys
+        part, tile = ptx.divide(cute.arch.block_idx()[0], p.row_tiles)
+        keeps_records = (tile == 0) & (cute.arch.thread_idx()[0] == 0)
+        self._division = Division(p, part, self._count_blocks, keeps_records)
+
+    def take(self) -> Piece:
+        request, first_block, blocks, slot = self._division.next_piece()
+        return Piece(blocks, request, first_block * self._tile_keys, self._length(request), slot)
+
+    def _count_blocks(self, request: Int32) -> Int32:
+        return (self._length(request) + (self._tile_keys - 1)) >> (self._tile_keys.bit_length() - 1)
+
+    def _length(self, request: Int32) -> Int32:
+        p = self._p
+        address = p.cache_seqlens + Int64(request) * p.cache_seqlens_batch_stride * 4
+        text = "mov.b32 $0, $1; @$3 ld.global.b32 $0, [$2];"
+        given = ptx.asm(text, [Int32], p.capacity, address, p.cache_seqlens != 0)[0]
+        return ptx.clamp(given, 0, p.capacity)

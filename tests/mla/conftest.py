@@ -1,0 +1,16 @@
+import numpy as np
+import pytest
+
+from aot_attention import _driver
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def small_gpu(arch):
+    """Few multiprocessors, so that short requests are cut and a block takes several pieces."""
+    with _driver.override(multiprocessors=4):
+        yield

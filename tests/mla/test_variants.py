@@ -1,0 +1,28 @@
+"""Every MLA variant in the kernel index, with ragged edges, cut requests and whole ones."""
+
+import pytest
+
+from plugins.testbed import TESTBED
+
+from .operands import Batch
+
+
+def pytest_generate_tests(metafunc):
+    kernels = metafunc.config.stash[TESTBED].catalog.kernels
+    cases = [pytest.param(k, id=k.name) for k in kernels if k.family.startswith("mla")]
+    metafunc.parametrize("kernel", cases)
+
+
+@pytest.fixture
+def arch(kernel, testbed):
+    """The Ampere kernels get no more shared memory than sm_86 has."""
+    with testbed.running_as({"sm_80": "sm_86"}.get(kernel.arch, kernel.arch)):
+        yield
+
+
+def test_variant(small_gpu, kernel, rng):
+    rows = kernel.size("tile_rows") * kernel.config.get("cluster", 1)
+    batch = Batch.random(rng, [70, 700, 1, 131], rows // 2 - 1, 2, kernel.config["dtype"])
+    result = batch.check(page_size=16, causal=True)
+    assert [launched.family for launched in result.kernels] == [kernel.family, "decode_combine"]
+    assert result.kernels[0].name == kernel.name
