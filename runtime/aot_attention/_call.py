@@ -1,5 +1,6 @@
 """The call path. `run` is native; these are the functions that it calls on a cache miss."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from . import _driver, _native
@@ -8,7 +9,7 @@ from ._dtypes import Layout, packed_bytes, unpacked_name
 from ._encoding import encode
 from ._errors import Unsupported
 from ._frameworks import Framework, describe_type
-from ._plan import WORKSPACE, ArraySpec, Call, Launch, Operation, Plan
+from ._plan import WORKSPACE, ArraySpec, Call, Device, Launch, Operation, Plan
 
 
 def array_spec(layout: Layout) -> ArraySpec:
@@ -26,6 +27,17 @@ def make_plan(operation: Operation, call: Call) -> Plan:
                 "smaller tiles to the manifest and build again."
             )
     return plan
+
+
+def encode_for_launch(
+    plan: Plan, slots: Mapping[str, int], scalars: Mapping[str, int], device: Device
+) -> bytes:
+    """Encodes a plan, and hands its kernels to the launch core."""
+    encoded = encode(plan, slots, scalars)
+    for step in plan.steps:
+        if isinstance(step, Launch) and 0 not in step.grid:
+            _driver.register_for_launch(step.kernel, device.catalog)
+    return encoded
 
 
 def _describe_operation(operation: Operation) -> tuple[Any, ...]:
@@ -71,11 +83,7 @@ def _prepare(
     # Slots follow the operation's arrays, then the buffers that are not among its parameters.
     names += tuple([name for name in (*missing, WORKSPACE) if name not in names])
     slots = {name: names.index(name) for name in (*specs, *missing, WORKSPACE)}
-    encoded = encode(plan, slots, scalars)
-
-    for step in plan.steps:
-        if isinstance(step, Launch) and 0 not in step.grid:
-            _driver.register_for_launch(step.kernel, device.catalog)
+    encoded = encode_for_launch(plan, slots, scalars, device)
     allocations = [
         (slots[name], name, *framework.allocator(name, spec, ordinal))
         for name, spec in missing.items()

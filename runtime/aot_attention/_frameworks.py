@@ -207,10 +207,13 @@ class _Jax(Framework):
     """Takes over every call that has a JAX array in it."""
 
     def run(self, operation: Operation, *arguments: Any) -> Any:
-        raise Unsupported(
-            f"{operation.name} does not take JAX arrays yet. Outside jit, pass "
-            "cupy.from_dlpack(array) or torch.from_dlpack(array)."
-        )
+        return self._run(operation, *arguments)
+
+    @cached_property
+    def _run(self) -> Callable[..., Any]:
+        from .jax._calls import run
+
+        return run
 
 
 class Interceptor:

@@ -1,4 +1,4 @@
-// A bounded map from bytes to shared values. The GIL guards it.
+// A bounded map from bytes to shared values. The GIL guards it, or else its owner must.
 #pragma once
 
 #include <list>

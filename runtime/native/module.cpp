@@ -8,6 +8,7 @@
 #include "call.h"
 #include "failure.h"
 #include "kernels.h"
+#include "xla_handler.h"
 
 namespace aot {
 namespace {
@@ -119,6 +120,10 @@ Ref load_function(PyObject* arguments) {
   return none();
 }
 
+Ref xla_handler(PyObject*) {
+  return Ref(PyCapsule_New(reinterpret_cast<void*>(aot::xla_handler), nullptr, nullptr));
+}
+
 using aot::describe_capsule;
 using aot::export_array;
 using aot::retype_capsule;
@@ -140,6 +145,7 @@ PyMethodDef methods[] = {
     EXPOSE(is_capturing),
     EXPOSE(register_cubin),
     EXPOSE(load_function),
+    EXPOSE(xla_handler),
     EXPOSE(export_array),
     EXPOSE(describe_capsule),
     EXPOSE(retype_capsule),

@@ -1,7 +1,5 @@
 #include "program.h"
 
-#include <cstring>
-
 #include "failure.h"
 
 namespace aot {
@@ -13,47 +11,11 @@ constexpr size_t kMaxMaps = 64;           // of one plan
 static_assert(sizeof(LaunchRecord) == 76 && sizeof(MapRecord) == 112 && sizeof(ClearRecord) == 24);
 static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56);
 
-void require(bool condition, const char* fault) {
-  if (!condition) fail(Failure::kInternal, std::string("the encoded plan ") + fault);
-}
-
 // The driver's codes: uint8, uint16 and uint32; none, 32, 64 and 128 bytes.
 int type_code(uint32_t element_bytes) { return element_bytes / 2; }
 int swizzle_code(uint32_t bytes) { return bytes == 128 ? 3 : bytes / 32; }
 
 }  // namespace
-
-class Program::Reader {
- public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
-
-  bool finished() const { return rest_.empty(); }
-
-  template <typename T>
-  T one() {
-    T value;
-    std::memcpy(&value, take(sizeof(T)), sizeof(T));
-    return value;
-  }
-
-  template <typename T>
-  std::vector<T> many(size_t count) {
-    const char* source = take(count * sizeof(T));
-    std::vector<T> values(count);
-    if (count) std::memcpy(values.data(), source, count * sizeof(T));
-    return values;
-  }
-
- private:
-  const char* take(size_t size) {
-    require(size <= rest_.size(), "is cut short");
-    const char* start = rest_.data();
-    rest_.remove_prefix(size);
-    return start;
-  }
-
-  std::string_view rest_;
-};
 
 Program::Program(std::string_view encoded, int device) : device_(device) {
   Reader reader(encoded);
@@ -71,7 +33,7 @@ Program::Program(std::string_view encoded, int device) : device_(device) {
       steps_.emplace_back(clear);
     }
   }
-  require(reader.finished(), "has bytes after its last step");
+  require(reader.rest().empty(), "has bytes after its last step");
   require(map_count_ <= kMaxMaps, "has too many tensor maps");
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "reader.h"
 
 namespace aot {
 
@@ -68,7 +69,6 @@ class Program {
     std::vector<Patch> addresses, scalars;
     std::vector<MapRecord> maps;
   };
-  class Reader;
 
   Launch read_launch(Reader& reader) const;
   static void encode_maps(const Launch& launch, const uint64_t* buffers, TensorMap* maps);

@@ -1,0 +1,35 @@
+"""The public functions for JAX: eagerly, and under jit, vmap, shard_map and grad.
+
+See docs/jax.md.
+"""
+
+from .._api import cache as _cache
+from .._api import decode as _decode
+from .._api import forward as _forward
+from .._api import merge as _merge
+from .._api import mla as _mla
+from .._api import rotary as _rotary
+from .._api import sparse as _sparse
+from ._calls import through_xla as _through_xla
+from ._dot_product import dot_product_attention
+
+__all__ = [
+    "append_kv",
+    "apply_rotary",
+    "attention",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "dot_product_attention",
+    "merge_states",
+    "mla_decode",
+    "selected_attention",
+]
+
+attention = _through_xla(_forward.attention)
+attention_varlen = _through_xla(_forward.attention_varlen)
+attention_with_kvcache = _through_xla(_decode.attention_with_kvcache)
+append_kv = _through_xla(_cache.append_kv)
+apply_rotary = _through_xla(_rotary.apply_rotary)
+merge_states = _through_xla(_merge.merge_states)
+mla_decode = _through_xla(_mla.mla_decode)
+selected_attention = _through_xla(_sparse.selected_attention)

@@ -1,0 +1,100 @@
+"""Where every call with a JAX array arrives."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec
+
+import jax
+import numpy as np
+
+from .._arguments import check_scalar, is_number_type
+from .._errors import InvalidArgument, Unsupported
+from .._frameworks import Interceptor
+from .._plan import Operation
+from ._ffi import Arrays, Static, planned_device
+from ._gradients import launch_differentiable
+from ._sharding import explicit_mesh, map_over_shards, varying_alike
+
+_DESTINATIONS = ("out", "lse", "workspace")
+_Parameters = ParamSpec("_Parameters")
+
+
+class _Xla(Interceptor):
+    def intercept(self, *call: Any) -> Any:
+        return run(*call)
+
+
+def through_xla(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
+    """The same function, which goes to XLA even if all its arrays are NumPy's."""
+
+    @wraps(function)
+    def adapted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        if kwargs.get("stream") is None:
+            kwargs["stream"] = _Xla()
+        return function(*args, **kwargs)
+
+    return adapted
+
+
+def run(
+    operation: Operation,
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    stream: Any = None,
+) -> Any:
+    if stream is not None:
+        raise Unsupported("with JAX arrays, XLA chooses the stream: leave out stream=")
+    given = {
+        name: _array(operation, name, array)
+        for name, array in zip(operation.arrays, arrays, strict=True)
+        if array is not None and not (name in operation.scalars and is_number_type(type(array)))
+    }
+    numbers = tuple(
+        (name, _number(operation, name, value))
+        for name, value in zip(operation.scalars, scalars, strict=True)
+        if value is not None and name not in given
+    )
+    settings = tuple(
+        (name, tuple(value) if isinstance(value, list) else value)
+        for name, value in zip(operation.options, options, strict=True)
+    )
+    static = Static(operation, settings, numbers, planned_device())
+    try:
+        hash(static)
+    except TypeError:
+        raise InvalidArgument(
+            f"{', '.join(operation.options)} must be plain Python values, and static under jit"
+        ) from None
+    results = _compiled(static, given)
+    return results[0] if len(results) == 1 else results
+
+
+def _array(operation: Operation, name: str, array: Any) -> Any:
+    if name in _DESTINATIONS and name in operation.written:
+        raise Unsupported(f"JAX arrays are immutable, and XLA allocates: leave out {name}=")
+    if not isinstance(array, jax.Array | np.ndarray) and "jax" not in type(array).__module__:
+        raise InvalidArgument(
+            f"beside JAX arrays, {name} must be a JAX or NumPy array, not {type(array).__name__}"
+        )
+    return array
+
+
+def _number(operation: Operation, name: str, value: Any) -> float:
+    if isinstance(value, jax.core.Tracer):
+        raise InvalidArgument(f"{name} is part of the plan and cannot be traced: make it static")
+    if isinstance(value, jax.Array) and not value.ndim:
+        value = value.item()
+    return check_scalar(name, value, name in operation.positive)
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(static: Static, arrays: Arrays) -> tuple[Any, ...]:
+    order = static.plan(arrays).results  # JAX sorts the keys of a dict
+
+    def call(given: Arrays) -> Arrays:
+        return launch_differentiable(static, varying_alike(given, given))
+
+    mesh = explicit_mesh(arrays)
+    results = call(arrays) if mesh is None else map_over_shards(call, static, arrays, mesh)
+    return tuple(results[name] for name in order)

@@ -1,0 +1,28 @@
+"""The public functions for torch: under autograd, torch.compile and torch.export.
+
+Importing this module defines the operators `torch.ops.aot_attention`. See docs/torch.md.
+"""
+
+from ._functions import (
+    append_kv,
+    apply_rotary,
+    attention,
+    attention_varlen,
+    attention_with_kvcache,
+    merge_states,
+    mla_decode,
+    selected_attention,
+)
+from ._scaled_dot_product import scaled_dot_product_attention
+
+__all__ = [
+    "append_kv",
+    "apply_rotary",
+    "attention",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "merge_states",
+    "mla_decode",
+    "scaled_dot_product_attention",
+    "selected_attention",
+]

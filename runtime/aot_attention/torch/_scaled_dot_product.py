@@ -1,0 +1,73 @@
+"""`torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+
+import torch
+
+from .._errors import InvalidArgument, Unsupported
+from ._functions import attention
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """torch's function of this name: (..., heads, seqlen, dim) tensors, and a top-left causal mask.
+
+    The result is a transposed view of a dense (..., seqlen, heads, dim) tensor.
+    """
+    if dropout_p != 0:
+        raise Unsupported(f"dropout_p is {dropout_p}, and there is no dropout: pass 0.0")
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32):
+            attn_mask = attn_mask.to(dtype)
+    rows = None
+    if not (query.ndim == key.ndim == value.ndim == 4) or not (
+        query.shape[:2] == key.shape[:2] == value.shape[:2]
+    ):
+        rows, query, key, value = _broadcast(query, key, value, enable_gqa)
+        if attn_mask is not None and len(rows) > 3 and attn_mask.ndim > 3:
+            attn_mask = attn_mask.expand(*rows[:-2], -1, -1, -1).flatten(0, -4)
+    out = attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        bias=attn_mask,
+        scale=scale,
+        causal=is_causal,
+        align="top_left",
+    ).transpose(1, 2)
+    return out if rows is None else out.reshape(*rows, out.shape[-1])
+
+
+def _broadcast(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The result's shape without its last axis, and the three with one batch axis."""
+    rank = max(query.ndim, key.ndim, value.ndim)
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise InvalidArgument("query, key and value must have shape (..., seqlen, dim)")
+    q, k, v = (t[(None,) * (max(rank, 4) - t.ndim)] for t in (query, key, value))
+    batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    kv_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
+    heads = kv_heads if q.shape[-3] == 1 else q.shape[-3]
+    if v.shape[-3] not in (1, kv_heads):
+        raise Unsupported(f"key has {kv_heads} heads and value has {v.shape[-3]}: repeat the fewer")
+    if kv_heads not in (1, heads) and not enable_gqa:
+        raise InvalidArgument(
+            f"query has {heads} heads, but key and value have {kv_heads}: pass enable_gqa=True"
+        )
+    q, k, v = (
+        t.expand(*batch, count, -1, -1).reshape(math.prod(batch), count, *t.shape[-2:])
+        for t, count in ((q, heads), (k, kv_heads), (v, kv_heads))
+    )
+    return (*batch, heads, q.shape[-2])[-(rank - 1) :], q, k, v

@@ -1,0 +1,97 @@
+"""A call of every public function, on host arrays, for each adapter to make in its own way."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+import aot_attention
+from checking import FP8, assert_same_bits, ints, normal, offsets, upload
+
+RNG = np.random.default_rng(0)
+
+
+def half(*shape):
+    return normal(RNG, shape, "bfloat16")
+
+
+def single(*shape):
+    return normal(RNG, shape, "float32")
+
+
+class Case(NamedTuple):
+    function: str
+    arguments: dict
+
+    def of(self, module) -> Callable:
+        return reduce(getattr, self.function.split("."), module)
+
+    def arrays(self, convert=lambda array: array):
+        return {k: convert(v) for k, v in self.arguments.items() if isinstance(v, np.ndarray)}
+
+    def options(self):
+        return {k: v for k, v in self.arguments.items() if not isinstance(v, np.ndarray)}
+
+    def assert_as_the_plain_api(self, results, to_numpy):
+        plain = self.of(aot_attention)(**self.arrays(upload), **self.options())
+        assert isinstance(results, tuple) == isinstance(plain, tuple)
+        for actual, expected in zip(listed(results), listed(plain), strict=True):
+            actual = to_numpy(actual)
+            assert actual.dtype.name == str(expected.dtype)
+            assert_same_bits(actual, expected.numpy().astype(actual.dtype))
+
+
+def listed(results):
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _case(function, **arguments):
+    return Case(function, arguments)
+
+
+_BATCHED = {"q": half(2, 20, 4, 64), "k": half(2, 37, 2, 64), "v": half(2, 37, 2, 64)}
+_PACKED = {"q": half(30, 4, 64), "k": half(45, 2, 64), "v": half(45, 2, 64)}
+_PAGES = {"k_cache": half(6, 16, 2, 64), "v_cache": half(6, 16, 2, 64)}
+_TABLE = np.array([[4, 1, 3], [0, 5, 2]], np.int32)
+_TABLES = {"cos": single(50, 16), "sin": single(50, 16)}
+
+CASES = {
+    "plain": _case("attention", **_BATCHED),
+    "every_option": _case(
+        "attention", **_BATCHED, bias=single(4, 1, 37), seqused_q=ints(20, 7),
+        seqused_k=ints(30, 37), scale=0.2, causal=True, align="top_left", window=(9, None),
+        softcap=4.0, alibi_slopes=single(4), sinks=single(4), q_scale=0.5, v_scale=single(2, 2),
+        pack_gqa=False, return_lse=True,
+    ),
+    "copied": _case("attention", q=half(1, 9, 2, 20), k=half(1, 9, 2, 20), v=half(1, 9, 2, 11)),
+    "fp8": _case("attention", **{name: array.astype(FP8) for name, array in _BATCHED.items()}),
+    "varlen": _case(
+        "attention_varlen", **_PACKED, cu_seqlens_q=offsets(11, 19), cu_seqlens_k=offsets(40, 5),
+        max_seqlen_q=19, causal=True, num_splits=2, return_lse=True,
+    ),
+    "decode": _case(
+        "attention_with_kvcache", q=half(2, 1, 4, 64), **_PAGES, page_table=_TABLE,
+        cache_seqlens=ints(40, 17), return_lse=True,
+    ),
+    "append": _case(
+        "append_kv", k=half(2, 3, 2, 64), v=half(2, 3, 2, 64), **_PAGES, page_table=_TABLE,
+        cache_seqlens=ints(15, 0), k_scale=2.0,
+    ),
+    "rotary": _case("apply_rotary", x=half(2, 5, 4, 64), **_TABLES, offsets=7),
+    "packed_rotary": _case(
+        "apply_rotary", x=half(9, 4, 64), **_TABLES, offsets=ints(3, 20), cu_seqlens=offsets(4, 5),
+        interleaved=True,
+    ),
+    "merge": _case("merge_states", outs=half(3, 2, 5, 4, 64), lses=single(3, 2, 4, 5)),
+    "packed_merge": _case("merge_states", outs=half(2, 5, 4, 64), lses=single(2, 4, 5)),
+    "mla": _case(
+        "mla_decode", q_latent=half(2, 1, 4, 512), q_rope=half(2, 1, 4, 64),
+        latent_cache=half(2, 40, 512), rope_cache=half(2, 40, 64), cache_seqlens=ints(40, 13),
+        scale=0.05, return_lse=True,
+    ),
+    "selected": _case(
+        "selected_attention", **_BATCHED, block_size=16, return_lse=True,
+        block_indices=RNG.integers(0, 3, (2, 20, 2, 2), np.int32),
+    ),
+}  # fmt: skip

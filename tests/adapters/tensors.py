@@ -1,0 +1,22 @@
+"""Between NumPy's arrays and torch's."""
+
+import numpy as np
+import torch
+
+
+def to_torch(array, device):
+    if array.dtype.kind in "bi":
+        return torch.tensor(array, device=device)
+    return torch.tensor(np.float32(array), device=device).to(getattr(torch, array.dtype.name))
+
+
+def to_numpy(tensor):
+    return tensor.detach().double().cpu().numpy().astype(str(tensor.dtype).removeprefix("torch."))
+
+
+def random(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def close(actual, expected, tolerance=2e-2):
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
