@@ -1,7 +1,7 @@
 """Attention over selected blocks, or over compressed keys, for both architectures.
 
 Traffic from L2 is the limit, so a thread block takes as many neighbouring tokens as its registers
-hold, and loads the union of their blocks once. One producer warp fills a ring with steps of keys.
+hold, and loads the union of their blocks once. Producer warps fill a ring with steps of keys.
 Each consumer warp owns 16 rows, mostly one token's heads. It passes every step, and computes those
 that its tokens chose. Tokens differ in their steps, so the products are mma.sync on Hopper too.
 
@@ -25,7 +25,7 @@ from .instructions import uniform
 from .layout import WARP_ROWS, Config, Shared
 from .loader import Step, filling_arrivals, read_step
 from .output import OUTPUT, Result, store_row
-from .producer import produce
+from .producer import Producer
 from .products import Products
 from .tiles import TILES, Row, Tile, find_row, find_tile, indices_of, visible_keys
 
@@ -46,7 +46,7 @@ def declare(config: Config) -> Declaration:
         parameters |= strided("k", "batch", "row", "head") | strided("v", "batch", "row", "head")
     return Declaration(
         parameters=parameters,
-        threads=(config.consumers + 1) * 32,
+        threads=(config.consumers + config.producers) * 32,
         shared_bytes=Shared(config, base=0).size,
         min_blocks=config.min_blocks,
         waits_for_predecessor=config.is_hopper,
@@ -67,9 +67,13 @@ def run(config: Constexpr, p: Parameters) -> None:
     await_predecessor(config.arch)
     tile = Tile(*map(uniform, find_tile(p)))
     if tile.tokens > 0:
-        if warp == config.consumers:
-            produce(config, p, shared, tile)
+        if warp >= config.consumers:
+            if cutlass.const_expr(config.consumer_registers):
+                cute.arch.setmaxregister_decrease(512 - 3 * config.consumer_registers)
+            Producer(config, p, shared, tile, warp - config.consumers).run()
         else:
+            if cutlass.const_expr(config.consumer_registers):
+                cute.arch.setmaxregister_increase(config.consumer_registers)
             Consumer(config, p, shared, tile, warp).run()
 
 

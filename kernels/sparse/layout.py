@@ -24,7 +24,9 @@ class Config:
     value_dim: int
     consumers: int  # warps
     stages: int
+    producers: int = 1
     step_keys: int = 32
+    consumer_registers: int = 0  # on sm_90, taken from a warpgroup of producers; 0 for equal shares
     min_blocks: int = 1
 
     def __post_init__(self) -> None:
@@ -33,7 +35,12 @@ class Config:
                 {self.head_dim, self.value_dim} <= {64, 128, 192, 256}
             ),
             "consumers must be 4 to 16": 4 <= self.consumers <= 16,
-            "stages must be 2 to 32": 2 <= self.stages <= 32,
+            "stages must be 4 to 32": 4 <= self.stages <= 32,
+            "producers must be 1, 2 or 4": self.producers in (1, 2, 4),
+            "consumer_registers needs sm_90, 12 consumers and 4 producers": (
+                not self.consumer_registers
+                or (self.is_hopper and (self.consumers, self.producers) == (12, 4))
+            ),
             "step_keys must be 32, or on sm_90 64": (
                 self.step_keys in ((32, 64) if self.is_hopper else (32,))
             ),

@@ -1,99 +1,108 @@
-"""The warp that walks the union of a tile's selections, in ascending order, and loads it once.
+"""The warps that walk the union of a tile's selections, in ascending order, and load it once.
 
 A table in shared memory has a word for each block, with a bit for each token that chose it. That
-drops repeated indices too, and makes a result independent of the order of its slots.
+drops repeated indices too, and makes a result independent of the order of its slots. Every producer
+marks and walks the whole table, and they load its steps in turn.
 """
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Boolean, Int32, cute
 
-from aot_build.declaration import Parameters
+from aot_build.declaration import Parameters, Traced
 
 from ..common import ptx
 from ..support.instructions import select
 from ..support.items import load_entry
 from .instructions import across_warp, ballot, count_bits, uniform
-from .layout import TABLE_BLOCKS, Shared
+from .layout import TABLE_BLOCKS, Config, Shared
 from .loader import Step, end_tile, load_step
 from .tiles import Tile
 
-_ENTRIES_IN_FLIGHT = 8  # of block_indices, in each lane
+_ENTRIES_IN_FLIGHT = 6  # of block_indices, in each lane: 12 tokens' 16 slots take one trip
+_TABLE_BARRIER = 2  # named; of the producers
 
 
-@cute.jit
-def produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile) -> None:
-    item = Int32(0)
-    if p.compressed_rows >= 0:
-        item = _load_run(config, p, shared, tile, item, Step(Int32(0), tile.key_end, Int32(-1)))
-    else:
-        item = _load_union(config, p, shared, tile)
-    end_tile(config, shared, item)
+class Producer(Traced):
+    """`item` counts the tile's steps."""
 
+    def __init__(
+        self, config: Config, p: Parameters, shared: Shared, tile: Tile, index: Int32
+    ) -> None:
+        self.config, self.p, self.shared, self.tile, self.index = config, p, shared, tile, index
 
-@cute.jit
-def _load_union(config: Constexpr, p: Parameters, shared: Shared, tile: Tile) -> Int32:
-    item, base = Int32(0), Int32(0)
-    blocks = ptx.ceil_divide(tile.key_end, p.block_size)
-    while base < blocks:
-        following = _mark_blocks(p, shared, tile, base, blocks)
-        for first in cutlass.range(0, ptx.minimum(blocks - base, TABLE_BLOCKS), 32, unroll=1):
-            tokens = ptx.load(shared.table + (first + cute.arch.lane_idx()) * 4)
-            pending = ballot(tokens != 0)
-            while pending != 0:
-                lane = count_bits(~pending & (pending - 1))
-                pending &= pending - 1
-                key = uniform((base + first + lane) * p.block_size)
-                keys = ptx.minimum(tile.key_end - key, p.block_size)
-                block = Step(key, keys, Int32(cute.arch.shuffle_sync(tokens, lane)))
-                item = _load_run(config, p, shared, tile, item, block)
-        base = following
-    return item
+    @cute.jit
+    def run(self) -> None:
+        item = Int32(0)
+        if self.p.compressed_rows >= 0:
+            item = self.load_run(item, Step(Int32(0), self.tile.key_end, Int32(-1)))
+        else:
+            item = self.load_union()
+        if self.has_turn(item):
+            end_tile(self.config, self.shared, item)
 
+    @cute.jit
+    def load_union(self) -> Int32:
+        item, base, block_size = Int32(0), Int32(0), self.p.block_size
+        blocks = ptx.ceil_divide(self.tile.key_end, block_size)
+        while base < blocks:
+            following = self.mark_blocks(base, blocks)
+            for first in cutlass.range(0, ptx.minimum(blocks - base, TABLE_BLOCKS), 32, unroll=1):
+                tokens = ptx.load(self.shared.table + (first + cute.arch.lane_idx()) * 4)
+                pending = ballot(tokens != 0)
+                while pending != 0:
+                    lane = count_bits(~pending & (pending - 1))
+                    pending &= pending - 1
+                    key = uniform((base + first + lane) * block_size)
+                    keys = ptx.minimum(self.tile.key_end - key, block_size)
+                    chosen_by = Int32(cute.arch.shuffle_sync(tokens, lane))
+                    item = self.load_run(item, Step(key, keys, chosen_by))
+            base = following
+        return item
 
-@cute.jit
-def _load_run(
-    config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, run: Step
-) -> Int32:
-    for offset in cutlass.range(0, run.keys, config.step_keys, unroll=1):
-        keys = ptx.minimum(run.keys - offset, config.step_keys)
-        load_step(config, p, shared, tile, item, Step(run.first_key + offset, keys, run.tokens))
-        item += 1
-    return item
+    @cute.jit
+    def load_run(self, item: Int32, run: Step) -> Int32:
+        config = self.config
+        for offset in cutlass.range(0, run.keys, config.step_keys, unroll=1):
+            if self.has_turn(item):
+                keys = ptx.minimum(run.keys - offset, config.step_keys)
+                step = Step(run.first_key + offset, keys, run.tokens)
+                load_step(config, self.p, self.shared, self.tile, item, step)
+            item += 1
+        return item
 
+    def has_turn(self, item: Int32) -> Boolean:
+        return ((item ^ self.index) & (self.config.producers - 1)) == 0
 
-@cute.jit
-def _mark_blocks(p: Parameters, shared: Shared, tile: Tile, base: Int32, blocks: Int32) -> Int32:
-    """Fills the table from block `base` on. Returns the first chosen block past the table."""
-    lane, zero = cute.arch.lane_idx(), Int32(0)
-    cute.arch.sync_warp()
-    for word in cutlass.range_constexpr(0, TABLE_BLOCKS, 128):
-        ptx.store(shared.table + (word + lane * 4) * 4, zero, zero, zero, zero)
-    cute.arch.sync_warp()
-    following = blocks
-    for first in cutlass.range(0, tile.tokens * p.slots, 32 * _ENTRIES_IN_FLIGHT, unroll=1):
-        beyond = _mark_entries(p, shared, tile, first + lane, base, blocks)
-        following = ptx.minimum(following, beyond)
-    cute.arch.sync_warp()
-    return across_warp("min", following)
+    @cute.jit
+    def mark_blocks(self, base: Int32, blocks: Int32) -> Int32:
+        """Fills the table from block `base` on. Returns the first chosen block past the table."""
+        lane, zero, threads = cute.arch.lane_idx(), Int32(0), self.config.producers * 32
+        cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=threads)
+        for word in cutlass.range_constexpr(0, TABLE_BLOCKS, 4 * threads):
+            address = self.shared.table + (word + (self.index * 32 + lane) * 4) * 4
+            ptx.store(address, zero, zero, zero, zero)
+        cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=threads)
+        following, entries = blocks, self.tile.tokens * self.p.slots
+        for first in cutlass.range(0, entries, 32 * _ENTRIES_IN_FLIGHT, unroll=1):
+            following = ptx.minimum(following, self.mark_entries(first + lane, base, blocks))
+        cute.arch.sync_warp()
+        return across_warp("min", following)
 
-
-def _mark_entries(
-    p: Parameters, shared: Shared, tile: Tile, first: Int32, base: Int32, blocks: Int32
-) -> Int32:
-    entries = []
-    for i in range(_ENTRIES_IN_FLIGHT):
-        token, slot = ptx.divide(first + 32 * i, p.slots)
-        place = {"batch": tile.batch, "row": tile.first_row + token, "head": tile.kv_head}
-        exists = token < tile.tokens
-        block = load_entry(p, "block_indices", exists, **place, slot=slot)
-        count = load_entry(p, "block_counts", exists & (p.block_counts != 0), **place)
-        entries.append((token, slot, exists, block, count))
-    beyond = blocks
-    for token, slot, exists, block, count in entries:
-        is_counted = exists & ((slot < count) | (p.block_counts == 0))
-        is_chosen = is_counted & (block >= base) & (block < blocks)
-        fits = block - base < TABLE_BLOCKS
-        word = shared.table + (block - base) * 4
-        ptx.asm("@$2 red.shared.or.b32 [$0], $1;", [], word, Int32(1) << token, is_chosen & fits)
-        beyond = select(is_chosen & ~fits, ptx.minimum(beyond, block), beyond)
-    return beyond
+    def mark_entries(self, first: Int32, base: Int32, blocks: Int32) -> Int32:
+        p, tile, entries = self.p, self.tile, []
+        for i in range(_ENTRIES_IN_FLIGHT):
+            token, slot = ptx.divide(first + 32 * i, p.slots)
+            place = {"batch": tile.batch, "row": tile.first_row + token, "head": tile.kv_head}
+            exists = token < tile.tokens
+            block = load_entry(p, "block_indices", exists, **place, slot=slot)
+            count = load_entry(p, "block_counts", exists & (p.block_counts != 0), **place)
+            entries.append((token, slot, exists, block, count))
+        beyond = blocks
+        for token, slot, exists, block, count in entries:
+            is_counted = exists & ((slot < count) | (p.block_counts == 0))
+            is_chosen = is_counted & (block >= base) & (block < blocks)
+            fits = block - base < TABLE_BLOCKS
+            word, bit = self.shared.table + (block - base) * 4, Int32(1) << token
+            ptx.asm("@$2 red.shared.or.b32 [$0], $1;", [], word, bit, is_chosen & fits)
+            beyond = select(is_chosen & ~fits, ptx.minimum(beyond, block), beyond)
+        return beyond

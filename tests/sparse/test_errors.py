@@ -62,6 +62,7 @@ BAD = {
         ({"seqused_k": ints(1)}, InvalidArgument, r"seqused_k must have shape \(2,\)"),
         ({"page_table": integers(3, 1)}, InvalidArgument, "page_table must have shape"),
         ({"page_table": integers(2, 1), "k": shifted(KEYS)}, Unsupported, "never copied"),
+        ({"page_table": np.broadcast_to(ints(0), (2, 2**24))}, Unsupported, "narrower table"),
         ({"out": KEYS}, InvalidArgument, "out must be bfloat16 with shape"),
     ],
     nsa.attention: [

@@ -220,6 +220,34 @@ def test_the_whole_operator_with_nothing_to_do(arch, rng, shape):
     assert not call(nsa.attention, q.shape, q.dtype, q, k, k, gates).any()
 
 
+def test_packed_rows_with_no_sequence_at_all(arch, rng):
+    q, starts = normal(rng, (40, 2, 64), "float16"), ints(0)
+    where = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+    gates = np.ones((40, 2, 3), np.float32)
+    assert not call(nsa.attention, q.shape, q.dtype, q, q, q, gates, **where).any()
+    assert not check(
+        "selected_attention", q, q, q, np.zeros((40, 2, 1), np.int32), **where
+    ).out.any()
+    assert (check_choice(q, check_pooling(q, cu_seqlens=starts), **where) == -1).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_offsets_and_lengths_stay_inside_the_arrays(arch, seed):
+    """The emulator faults on any access outside them, and `call` checks the guards."""
+    rng = np.random.default_rng(seed)
+    q, k = (normal(rng, (rows, 1, 64), "float16") for rows in (30, 200))
+    wild = ints(-(2**31), -1, 0, 3, 11, 29, 150, 200, 201, 2**31 - 1)
+    options = {name: rng.choice(wild, 5) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    options["seqused_k"] = rng.choice(wild, 4)
+    if seed % 2:
+        options |= {"k_compressed": k[:9], "v_compressed": k[:9]}
+        options["cu_seqlens_compressed"] = rng.choice(wild, 5)
+    gates = np.ones((30, 1, 3), np.float32)
+    assert (
+        call(nsa.attention, q.shape, q.dtype, q, k, k, gates, **options, **SMALL).shape == q.shape
+    )
+
+
 @pytest.mark.parametrize("device", ["sm_80", "sm_90"])
 def test_the_workspace_is_linear_and_small(testbed, device):
     def workspace(tokens):

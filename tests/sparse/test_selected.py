@@ -104,7 +104,7 @@ def test_blocks_that_nobody_chose_may_hold_nan(arch, rng):
 
 
 def test_blocks_far_apart_and_many_slots(arch, rng):
-    """The union is formed 512 blocks at a time, from 256 indices at a time."""
+    """The union is formed 512 blocks at a time, from 192 indices at a time."""
     (q, k, v), _ = Batch(queries=(12,), keys=(16 * 2100 + 5,), dim=16).draw(rng)
     blocks = ints(0, 511, 512, 513, 1023, 1024, 1700, 2099, 2100, 2101, *[-1] * 40)
     check(FUNCTION, q, k, v, rng.choice(blocks, (1, 12, 1, 70)), block_size=16)

@@ -8,8 +8,8 @@ from .._errors import Unsupported
 from .._plan import Argument
 from .arguments import paging_arguments, strided
 from .builder import PlanBuilder, View, ceil_div, round_up
-from .forward_hopper import _block_map
 from .problem import UNBOUNDED, Lengths, Problem
+from .tensor_maps import block_map
 from .tiling import length_arguments
 
 MAX_GROUP = 64
@@ -186,8 +186,8 @@ def _attend_arguments(
         if problem.page_table is not None:
             rows = math.gcd(problem.k.shape[1], rows)
         arguments["piece_rows"] = rows
-        arguments["k_map"] = _block_map(problem, problem.k, rows, _SWIZZLE_BYTES)
-        arguments["v_map"] = _block_map(problem, problem.v, rows, _SWIZZLE_BYTES)
+        arguments["k_map"] = block_map(problem, problem.k, rows, _SWIZZLE_BYTES)
+        arguments["v_map"] = block_map(problem, problem.v, rows, _SWIZZLE_BYTES)
     return arguments
 
 

@@ -78,6 +78,11 @@ class Operands:
             return [k.with_axis(0, self.batch), v.with_axis(0, self.batch)]
         if not paged and k.shape[0] != self.batch:
             raise InvalidArgument(f"q has a batch of {self.batch}, but {k_name} has {k.shape[0]}")
+        if self.page_table and paged and self.page_table.shape[1] * k.shape[1] >= UNBOUNDED:
+            raise Unsupported(
+                f"page_table has room for {self.page_table.shape[1] * k.shape[1]} keys a sequence; "
+                "under 2^30 are supported: pass a narrower table"
+            )
         return [k, v]
 
     def problem(self, k: View, v: View, out: View, lse: View | None) -> Problem:
