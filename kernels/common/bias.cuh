@@ -12,7 +12,7 @@ CUTE_DEVICE char const* bias_address(Parameters const& p, Work const& work, int 
   Row const row = work.row(p, tile_row);
   int64_t const index = work.sequence.batch * p.bias_batch_stride + row.head * p.bias_head_stride +
                         row.token * p.bias_row_stride + key * p.bias_key_stride;
-  return reinterpret_cast<char const*>(p.bias) + index * p.bias_bytes;
+  return p.bias + index * p.bias_bytes;
 }
 
 // Adds eight consecutive, aligned items.

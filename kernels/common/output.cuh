@@ -85,7 +85,7 @@ CUTE_DEVICE void store_output(Fragment<Rows, Columns> const& output, Parameters 
   }
   __syncwarp();
   Row const row = work.row(p, StagingTile::addressed_row(thread));
-  char* target = reinterpret_cast<char*>(p.out) + 2 * output_index(p, work, row);
+  char* target = p.out + 2 * output_index(p, work, row);
   staging.template scatter<4 * Columns>(thread, row.is_written ? target : nullptr, p.out_dim);
 }
 

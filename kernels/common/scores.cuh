@@ -11,7 +11,7 @@ struct Scales {
 };
 
 CUTE_DEVICE Scales read_scales(Parameters const& p, Work const& work) {
-  auto const entry = [&](auto array, int64_t batch_stride, int64_t head_stride) {
+  auto const entry = [&](char const* array, int64_t batch_stride, int64_t head_stride) {
     int64_t const index = work.sequence.batch * batch_stride + work.kv_head * head_stride;
     return array ? read<float>(array, index) : 1.f;
   };
@@ -58,17 +58,18 @@ CUTE_DEVICE void add_alibi(Fragment<Rows, Columns>& scores, Parameters const& p,
 template <class Format, int Rows, int Columns>
 CUTE_DEVICE void modify_scores(Fragment<Rows, Columns>& scores, Parameters const& p,
                                Work const& work, float scale, int first_key) {
-  float const factor = p.softcap != 0 ? __fdividef(scale, p.softcap) : scale;
+  float const cap = fminf(p.softcap, 0x1p64f);  // dividing by a greater one could underflow
+  float const factor = cap != 0 ? __fdividef(scale, cap) : scale;
   CUTE_UNROLL
   for (auto& row : scores) {
     CUTE_UNROLL
     for (float& score : row) score *= factor;
   }
-  if (p.softcap != 0) {
+  if (cap != 0) {
     CUTE_UNROLL
     for (auto& row : scores) {
       CUTE_UNROLL
-      for (float& score : row) score = p.softcap * tanh_approx(score);
+      for (float& score : row) score = cap * tanh_approx(score);
     }
   }
   if (p.alibi_slopes) add_alibi(scores, p, work, first_key);

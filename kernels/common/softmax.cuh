@@ -93,7 +93,7 @@ struct Softmax {
     float whole = sum[row] + __shfl_xor_sync(kAllLanes, sum[row], 1);
     whole += __shfl_xor_sync(kAllLanes, whole, 2);
     if (whole == 0) return {0, minus_infinity()};
-    float const scale = scale_log2 == kLog2E ? 1 : scale_log2 * kLn2;
+    float const scale = scale_log2 == kLog2E ? 1 : scale_log2 * kLn2;  // 1 must come back exact
     return {__fdividef(1, whole), fmaf(maximum[row], scale, __logf(whole))};
   }
 

@@ -38,8 +38,6 @@ struct Tile {
 
   uint32_t address;  // in shared memory, aligned to 128 bytes
 
-  CUTE_DEVICE Tile(char* data) : address(cute::cast_smem_ptr_to_uint(data)) {}
-
   static CUTE_DEVICE uint32_t offset(uint32_t slot, uint32_t column) {
     return Swizzle::apply(Layout{}(slot, 2 * column % kPanelBytes, 2 * column / kPanelBytes));
   }

@@ -33,19 +33,15 @@ struct Span {
   CUTE_DEVICE bool holds(int index) const { return begin <= index && index < end; }
 };
 
-
-// Tells the compiler that all lanes agree, so that it need not prepare for them to diverge.
-CUTE_DEVICE bool uniform(bool condition) { return __all_sync(kAllLanes, condition); }
-
 template <class T>
 CUTE_DEVICE T* shuffle(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
 // One element of a read-only array in global memory.
-template <class T, class Address>
-CUTE_DEVICE T read(Address array, int64_t index) {
-  return __ldg(reinterpret_cast<T const*>(array) + index);
+template <class T>
+CUTE_DEVICE T read(void const* array, int64_t index) {
+  return __ldg(static_cast<T const*>(array) + index);
 }
 
 CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }

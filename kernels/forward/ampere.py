@@ -6,7 +6,7 @@ from aot_build.declaration import Declaration
 
 from ..common.parameters import MASK, MODIFIERS, OUTPUT, PAGING, SCALES, TILING, Group, strided
 
-_TASK_BYTES = 256  # the block's own record, after the tiles
+_TASK_BYTES = 128  # the block's own record, after the tiles
 
 _OWN: Group = {
     "key_width": "i32",  # of q and k: a multiple of 8, at most head_dim
@@ -29,16 +29,17 @@ class Config:
     tile_rows: int
     tile_keys: int
     warps: int
+    stages: int = 1  # of K and V
     min_blocks: int = 1
     holds_queries: bool = False  # in registers
-    variant: int = 5
+    # A second loop with no branches. Its gain is 8% at head dim 64; at 128 it is 1%, and the
+    # registers that it costs slow a bias by 14%.
+    plain_loop: bool = True
 
 
 def declare(config: Config) -> Declaration:
     _check(config)
-    key_bytes = 2 * (config.head_dim + config.value_dim)
-    tile_bytes = 2 * config.tile_rows * config.head_dim + config.tile_keys * key_bytes
-    shared_bytes = tile_bytes + _TASK_BYTES
+    shared_bytes = _tile_bytes(config) + _TASK_BYTES
     return Declaration(
         parameters={
             **strided("q", "batch", "row", "head"),
@@ -62,12 +63,21 @@ def declare(config: Config) -> Declaration:
             "kValueDim": config.value_dim,
             "kTileRows": config.tile_rows,
             "kTileKeys": config.tile_keys,
-            "kVariant": config.variant,
+            "kHasPlainLoop": config.plain_loop,
+            "kStages": config.stages,
             "kWarps": config.warps,
             "kHoldsQueries": config.holds_queries,
             "kSharedBytes": shared_bytes,
         },
     )
+
+
+def _tile_bytes(config: Config) -> int:
+    queries = 2 * config.tile_rows * config.head_dim
+    stage = 2 * config.tile_keys * (config.head_dim + config.value_dim)
+    if config.holds_queries and config.stages == 2:
+        return stage + max(stage, queries)
+    return config.stages * stage + queries
 
 
 def _check(config: Config) -> None:
@@ -79,3 +89,5 @@ def _check(config: Config) -> None:
         raise ValueError("tile_rows must be 16 or 32 times warps, and at most 256")
     if config.tile_keys % 32 or config.tile_keys / config.warps not in (4, 8, 16, 32):
         raise ValueError("tile_keys must be a multiple of 32, and 4, 8, 16 or 32 times warps")
+    if config.stages not in (1, 2):
+        raise ValueError(f"stages must be 1 or 2, not {config.stages}")
