@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64
 
+from aot_build.declaration import Parameters, ParameterType
+
 from . import ptx
+
+_ROW_AXIS = 2**30
+_LONGEST_BOX = 256
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,36 @@ def prefetch_box(tensor_map: Any, corner: Sequence[Int32 | int]) -> None:
     ptx.asm(text, [], _descriptor(tensor_map), *corner)
 
 
-def clipped_rows(first: Int32, count: Int32, box_rows: Int32 | int) -> tuple[Int32, Int32]:
-    """The (row, end) coordinates that load `count` rows from `first`, and zeros after them.
+def rows_map(name: str) -> dict[str, ParameterType]:
+    """The parameters of a map that `load_rows` reads."""
+    return {f"{name}_map": "tensor_map", f"{name}_row_step": "i32", f"{name}_head_step": "i32"}
 
-    TMA clips only at the bounds of a map, and rows past a sequence's end may hold NaN. So the map
-    has two axes with the stride of a row, and starts box_rows before the array: `row` is box_rows
-    long and does the clipping, while `end` says where in the array its last row lies.
+
+class RowRun(NamedTuple):
+    """`count` rows of one head from row `first` on. A count under 1 or over the box is fine."""
+
+    first: Int32
+    count: Int32
+    head: Int32 | int
+    batch: Int32 | int  # or page
+
+
+def load_rows(
+    p: Parameters, name: str, column: Int32 | int, run: RowRun, target: Int32, barrier: Int32
+) -> None:
+    """Loads one box: the run's rows, and zeros after them."""
+    load_box(getattr(p, f"{name}_map"), rows_corner(p, name, column, run), target, barrier)
+
+
+def rows_corner(p: Parameters, name: str, column: Int32 | int, run: RowRun) -> tuple[Any, ...]:
+    """TMA clips only at a map's bounds, and rows past a sequence's end may hold NaN.
+
+    So the map's axes are (column, row, wrap, place, batch). `row` is 2^30 long and the box starts
+    `count` before its end, which does the clipping. `place` counts rows and heads together, and
+    says where the run ends. `wrap` takes the 2^30 rows off again, modulo 2^64: moving the base
+    back instead would fault, since TMA reads from the base for every row that it fills with zeros.
     """
-    count = ptx.clamp(count, 0, box_rows)
-    return box_rows - count, first + count
+    count = ptx.clamp(run.count, 0, _LONGEST_BOX)
+    place = (run.first + count) * getattr(p, f"{name}_row_step")
+    place += run.head * getattr(p, f"{name}_head_step")
+    return column, _ROW_AXIS - count, _ROW_AXIS, place, run.batch

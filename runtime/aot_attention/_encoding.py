@@ -6,6 +6,7 @@ The result holds no address or handle: kernels are named by hash, and buffers by
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cache
+from operator import mul
 from typing import Any
 
 from ._catalog import Kernel
@@ -15,6 +16,7 @@ from ._plan import Address, Clear, Launch, Plan, Scalar, TensorMap
 _MAGIC = 0x31544F41
 _LAUNCH, _CLEAR = 0, 1
 _MAX_MAP_RANK = 5
+_FILL_SOURCE_BYTES = 128 * 1024  # see MapRecord::is_small
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 _HEADER = struct.Struct("<4I")
@@ -23,7 +25,9 @@ _LAUNCH_START = struct.Struct("<I32s4I")
 _PATCH = struct.Struct("<2I")
 _CELLS = {"tensor_map": "q", "address": "q", "i64": "q", "i32": "i4x", "f32": "f4x"}
 _MAPS = [  # by rank: the unused sides, sizes and strides are padding
-    struct.Struct(f"<5I{rank}I{4 * rest}x{rank}Q{8 * rest}x{max(rank - 1, 0)}Q{8 * min(rest, 4)}x")
+    struct.Struct(
+        f"<4I2H{rank}I{4 * rest}x{rank}Q{8 * rest}x{max(rank - 1, 0)}Q{8 * min(rest, 4)}x"
+    )
     for rank, rest in enumerate(range(_MAX_MAP_RANK, -1, -1))
 ]
 
@@ -87,17 +91,19 @@ class _LaunchEncoder:
                     floats.append(_PATCH.pack(index, scalars[value.name]))
             for index in self._maps:
                 if not cells[index]:
-                    maps.append(_MAPS[0].pack(index, 0, 1, 0, 0))
+                    maps.append(_MAPS[0].pack(index, 0, 1, 0, 0, 0))
                     continue
-                (buffer, cells[index]), element_bytes, dims, strides, box, swizzle = cells[index]
-                rank = len(dims)
-                maps.append(
-                    _MAPS[rank].pack(
-                        index, buffers[buffer], element_bytes, swizzle, rank, *box, *dims, *strides
-                    )
-                )
+                maps.append(_map_record(index, cells[index], buffers))
+                cells[index] = cells[index].base.offset
             body = self._body.pack(*grid, cluster, len(addresses), len(floats), len(maps), *cells)
-        except (LookupError, TypeError, ValueError, OverflowError, struct.error) as error:
+        except (
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            OverflowError,
+            struct.error,
+        ) as error:
             raise self._diagnose(launch, [*buffers, *scalars], error) from error
         return b"".join((self._start, body, *addresses, *floats, *maps))
 
@@ -120,6 +126,13 @@ class _LaunchEncoder:
             elif not _suits(kind, value):
                 return Error(f"{start} {name} is of type {kind}, but the plan gives {value!r}")
         return Error(f"{start} {error} (grid {launch.grid}, arguments {dict(launch.arguments)})")
+
+
+def _map_record(parameter: int, tensor_map: TensorMap, buffers: Mapping[str, int]) -> bytes:
+    base, element_bytes, dims, strides, box, swizzle, extent = tensor_map
+    extent = extent or dims[0] * element_bytes + sum(map(mul, dims[1:], strides)) - sum(strides)
+    head = (parameter, buffers[base.buffer], element_bytes, swizzle, len(dims))
+    return _MAPS[len(dims)].pack(*head, extent < _FILL_SOURCE_BYTES, *box, *dims, *strides)
 
 
 def _suits(kind: str, value: object) -> bool:

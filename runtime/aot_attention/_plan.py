@@ -65,6 +65,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]  # in bytes, without the innermost
     box: tuple[int, ...]
     swizzle: int  # its span in bytes, or 0
+    extent: int = 0  # bytes from the base to the array's end, if dims and strides overstate them
 
 
 class Scalar(NamedTuple):

@@ -7,6 +7,7 @@ namespace {
 
 constexpr uint32_t kMaxParameters = 256;  // of one launch
 constexpr size_t kMaxMaps = 64;           // of one plan
+constexpr int kLargeBit = 85;             // of a tensor map
 
 static_assert(sizeof(LaunchRecord) == 76 && sizeof(MapRecord) == 112 && sizeof(ClearRecord) == 24);
 static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56);
@@ -103,6 +104,8 @@ void Program::encode_maps(const Launch& launch, const uint64_t* buffers, TensorM
       fail_in_driver(status, "encode tensor map " + std::to_string(map.parameter) + " of " +
                                  launch.function.name);
     }
+    auto* bytes = reinterpret_cast<unsigned char*>(encoded);
+    if (map.is_small) bytes[kLargeBit / 8] &= ~(1 << kLargeBit % 8);
   }
 }
 

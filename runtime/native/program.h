@@ -44,7 +44,10 @@ struct Patch {
 
 struct MapRecord {
   uint32_t parameter, buffer, element_bytes, swizzle_bytes;
-  uint32_t rank;  // 0 for a map that the kernel does not use: it gets zeros
+  uint16_t rank;  // 0 for a map that the kernel does not use: it gets zeros
+  // The array ends within 128 KiB of the base. For what it fills with zeros, TMA may read anywhere
+  // in that much, unless a bit of the descriptor is clear. The driver can misjudge the size.
+  uint16_t is_small;
   uint32_t box[kMaxMapRank];
   uint64_t dims[kMaxMapRank];
   uint64_t strides[kMaxMapRank - 1];

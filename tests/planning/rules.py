@@ -51,7 +51,7 @@ def check_plan(plan, call):
 
 def _check_tensor_map(tensor_map, buffers):
     """The conditions of cuTensorMapEncodeTiled, and that the map reaches only its own buffer."""
-    base, element_bytes, dims, strides, box, swizzle = tensor_map
+    base, element_bytes, dims, strides, box, swizzle, extent = tensor_map
     assert 1 <= len(dims) == len(box) == len(strides) + 1 <= 5
     assert element_bytes in (1, 2, 4, 8)
     assert buffers.misalignment(base) == 0
@@ -61,11 +61,7 @@ def _check_tensor_map(tensor_map, buffers):
     assert box[0] * element_bytes % 16 == 0
     assert swizzle == 0 or (swizzle in (32, 64, 128) and box[0] * element_bytes <= swizzle)
     reach = sum((size - 1) * stride for size, stride in zip(dims[1:], strides, strict=True))
-    # A map with two row axes starts one box before its array, and kernels never ask for that part.
-    lead = dims[1] * strides[0] if len(dims) == 5 and strides[0] == strides[2] else 0
-    if any(strides):  # otherwise it may stand in for an empty array
-        start = base._replace(offset=base.offset + lead)
-        buffers.check_range(start, reach - lead + dims[0] * element_bytes)
+    buffers.check_range(base, extent or reach + dims[0] * element_bytes)
 
 
 class _Buffers:

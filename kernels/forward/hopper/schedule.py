@@ -4,12 +4,13 @@ In the producer warpgroup, warp 0 chooses tiles and loads Q, warp 1 loads K, V a
 warps 2 and 3 convert. Each consumer owns 64 rows of the tile. It runs one block's softmax while the
 tensor cores multiply the previous block's weights by V, and stores a tile while they score the next
 tile's first block. Consumers take turns to issue products, so the tensor cores never run dry.
+FP8 has no registers for those overlaps, and relies on the other consumers to fill its waits.
 
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, const_expr, cute, select_
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, select_
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
@@ -20,7 +21,7 @@ from ...common.mask import end_of_visible, first_visible, keep_columns
 from ...common.ordering import ORDER
 from ...common.parameters import MASK, OUTPUT, PAGING, SCALES, TILING, Group, strided
 from ...common.softmax import FP8_WEIGHTS, SIXTEEN_BIT_WEIGHTS, Softmax
-from . import carry, modifiers
+from . import modifiers
 from .converter import convert_blocks
 from .layout import Config, Shared
 from .loader import load_blocks
@@ -36,8 +37,8 @@ _TURN_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index
 def declare(config: Config) -> Declaration:
     parameters: Group = {
         "q_map": "tensor_map",  # (dim, head, row, batch); a box is pack heads by tile_tokens
-        "k_map": "tensor_map",  # (dim, row, head, end, batch or page): see tma.clipped_rows
-        "v_map": "tensor_map",
+        **tma.rows_map("k"),
+        **tma.rows_map("v"),
         "piece_rows": "i32",  # in a box of a paged cache
         "key_alignment": "i32",  # of a tile's first key: a power of two
         **TILING,
@@ -55,8 +56,6 @@ def declare(config: Config) -> Declaration:
             "softcap": "f32",
             **strided("alibi_slopes", "batch", "head"),
         }
-    if config.is_fp8:
-        parameters |= {"carry": "address", "stretch_keys": "i32"}
     shared = Shared(config, base=0)
     return Declaration(
         parameters=parameters,
@@ -67,7 +66,6 @@ def declare(config: Config) -> Declaration:
             "q_span": shared.q.tile.span,
             "k_span": shared.k_loaded.tile.span,
             "v_span": shared.v_loaded.tile.span,
-            "carry_bytes": carry.carry_bytes(config),
         },
     )
 
@@ -119,7 +117,14 @@ class Consumer(Traced):
         )
         self.q = self.qk.shared_a(shared.q.address, shared.q.tile, config.query_stages)
         self.k = self.qk.shared_b(shared.k.address, shared.k.tile, config.stages)
-        self.v = self.pv.shared_b(shared.v.address, shared.v.tile, config.stages)
+        columns = (
+            config.partial_columns if config.is_fp8 and config.partial_columns else config.value_dim
+        )
+        self.partials = [
+            wgmma.Product(element, columns, a_in_registers=True, transposed=not config.is_fp8)
+            for _ in range(max(128 // columns, 1))
+        ]
+        self.v = self.partials[0].shared_b(shared.v.address, shared.v.tile, config.stages)
         words = config.tile_keys * ELEMENT_BYTES[config.dtype] // 8
         self.weights = cute.make_rmem_tensor(words, Int32)
 
@@ -155,25 +160,18 @@ class Consumer(Traced):
             self.round_weights()
             output.fill(0.0)
 
-            if const_expr(config.is_fp8):
-                has_carry = key - first_key > p.stretch_keys
-                top = key
-                while key > first_key:
-                    stop = ptx.maximum(key - p.stretch_keys, first_key)
-                    was_carried = key != top
-                    key, item = self.take_blocks(number, item, key, stop, first_key, clear, scale)
-                    if key > first_key:
-                        if was_carried:
-                            carry.take_back(config, p, self.softmax, scale, output)
-                        carry.put_aside(config, p, self.softmax, output)
-            else:
-                key, item = self.take_blocks(number, item, key, first_key, first_key, clear, scale)
+            while key > first_key:
+                key -= config.tile_keys
+                self.take_block(number, item, key, first_key, clear, scale)
+                item += 1
 
             # The last weights go first, so that this tile is stored while the next is scored.
             shared.v.ring.wait_full(item)
             self.take_turn()
-            self.start_output(item)
-            if const_expr(config.overlap):
+            if const_expr(config.is_fp8):
+                self.add_output(item)
+            else:
+                self.start_output(item)
                 blocks = self.start_tile(number + 1, item + 1)
             self.pass_turn()
             tile = read_tile(shared, number)
@@ -181,63 +179,55 @@ class Consumer(Traced):
                 finish_row(p, tile, self.rows, 0, self.softmax, scale),
                 finish_row(p, tile, self.rows, 1, self.softmax, scale),
             )
-            wgmma.wait(1 if config.overlap else 0)
+            if const_expr(not config.is_fp8):
+                wgmma.wait(1)
             shared.v.ring.release(item)
-            if const_expr(config.is_fp8):
-                if has_carry:
-                    carry.take_back(config, p, self.softmax, scale, output)
             store_output(config, p, shared, self.rows.warp, finished, output)
-            if const_expr(not config.overlap):
+            if const_expr(config.is_fp8):
                 blocks = self.start_tile(number + 1, item + 1)
             wgmma.wait(0)
             number += 1
             item += 1
 
     @cute.jit
-    def take_blocks(
+    def take_block(
         self,
         number: Int32,
         item: Int32,
         key: Int32,
-        stop: Int32,
         first_key: Int32,
         clear: tuple[Int32, Int32],
         scale: Float32,
-    ) -> tuple[Int32, Int32]:
-        """The main loop: the blocks before `key`, back to the one at `stop`."""
-        shared = self.shared
-        while key > stop:
-            key -= self.config.tile_keys
-            if const_expr(self.config.overlap):
-                shared.k.ring.wait_full(item + 1)
-                self.take_turn()
-                self.start_scores(number, item + 1)
-                shared.v.ring.wait_full(item)
-                self.start_output(item)
-                self.pass_turn()
-                wgmma.wait(1)
-            else:
-                shared.v.ring.wait_full(item)
-                self.take_turn()
-                self.start_output(item)
-                shared.k.ring.wait_full(item + 1)
-                wgmma.wait(0)
-                self.start_scores(number, item + 1)
-                self.pass_turn()
-                shared.v.ring.release(item)
-                wgmma.wait(0)
-            self.release_keys(number, item + 1, key == first_key)
-            self.adjust_scores(number, item + 1, key, clear)
-            self.softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
-            moved = self.softmax.advance(by_rows(self.qk.result), scale)
-            if const_expr(self.config.overlap):
-                wgmma.wait(0)
-                shared.v.ring.release(item)
-            self.round_weights()
-            if moved:
-                scale_rows(by_rows(self.pv.result), self.softmax.rescale)
-            item += 1
-        return key, item
+    ) -> None:
+        """The main loop: applies the weights of `item`, and makes those of the block at `key`."""
+        config, shared = self.config, self.shared
+        if const_expr(config.is_fp8):
+            shared.v.ring.wait_full(item)
+            self.take_turn()
+            self.add_output(item)
+            shared.k.ring.wait_full(item + 1)
+            self.start_scores(number, item + 1)
+            self.pass_turn()
+            shared.v.ring.release(item)
+            wgmma.wait(0)
+        else:
+            shared.k.ring.wait_full(item + 1)
+            self.take_turn()
+            self.start_scores(number, item + 1)
+            shared.v.ring.wait_full(item)
+            self.start_output(item)
+            self.pass_turn()
+            wgmma.wait(1)
+        self.release_keys(number, item + 1, key == first_key)
+        self.adjust_scores(number, item + 1, key, clear)
+        self.softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
+        moved = self.softmax.advance(by_rows(self.qk.result), scale)
+        if const_expr(not config.is_fp8):
+            wgmma.wait(0)
+            shared.v.ring.release(item)
+        self.round_weights()
+        if moved:
+            scale_rows(by_rows(self.pv.result), self.softmax.rescale)
 
     @cute.jit
     def start_tile(self, number: Int32, item: Int32) -> Int32:
@@ -296,7 +286,35 @@ class Consumer(Traced):
         self.pv.start(self.pv.register_a(self.weights), v, accumulate=True)
         wgmma.commit()
 
-    def release_keys(self, number: Int32, item: Int32, is_last: Int32) -> None:
+    def add_output(self, item: Int32) -> None:
+        """FP8 tensor cores keep 14 bits of a sum and round toward zero, which loses 14% of a mean
+        over 8192 keys. So they sum one block, in the scores' registers, and we add it in float32.
+        """
+        if not self.config.partial_columns:
+            self.start_output(item)
+            wgmma.wait(0)
+            return
+        parts, ahead = self.config.value_dim // self.config.partial_columns, len(self.partials)
+        slot = self.shared.v.ring.slot(item)
+        output = cute.logical_divide(
+            cute.coalesce(self.pv.result), self.config.partial_columns // 2
+        )
+
+        def start(part: int) -> None:
+            product = self.partials[part % ahead]
+            product.start(product.register_a(self.weights), self.v[None, part, None, slot])
+            wgmma.commit()
+
+        for part in range(min(ahead, parts)):
+            start(part)
+        for part in range(parts):
+            wgmma.wait(min(ahead, parts - part) - 1)
+            partial = cute.coalesce(self.partials[part % ahead].result)
+            output[None, part].store(output[None, part].load() + partial.load())
+            if part + ahead < parts:
+                start(part + ahead)
+
+    def release_keys(self, number: Int32, item: Int32, is_last: Boolean) -> None:
         self.shared.k.ring.release(item)
         self.shared.q.ring.release(number, where=is_last)
 

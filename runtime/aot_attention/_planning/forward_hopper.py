@@ -16,13 +16,11 @@ from .arguments import (
 )
 from .builder import VECTOR_BYTES, PlanBuilder, View, ceil_div, round_up
 from .copy import plan_copy
-from .options import FP8
 from .problem import UNBOUNDED, Problem
-from .tensor_maps import block_map, tile_map
+from .tensor_maps import rows_map, tile_map
 from .tiling import Tiling, choose_pack, plan_tiling
 
 _WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
-_STRETCH_KEYS = 8192  # that FP8 tensor cores sum before the output is carried in float32
 _CACHED_SHARE = 0.5  # of L2, for keys and values
 
 
@@ -48,8 +46,8 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
     piece_rows = _piece_rows(problem, tile_keys)
     arguments = {
         "q_map": tile_map(problem.q, tiling, kernel.size("q_span")),
-        "k_map": block_map(problem, problem.k, piece_rows, kernel.size("k_span")),
-        "v_map": block_map(problem, problem.v, piece_rows, kernel.size("v_span")),
+        **rows_map("k", problem.k, piece_rows, kernel.size("k_span"), problem.q.address),
+        **rows_map("v", problem.v, piece_rows, kernel.size("v_span"), problem.q.address),
         "piece_rows": piece_rows,
         "key_alignment": 1 if problem.page_table is None else piece_rows,
         **tiling.arguments,
@@ -67,13 +65,6 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
             arguments["key_alignment"] = alignment = VECTOR_BYTES // bias.item_bytes
             if problem.scores.bias and problem.scores.bias.strides[3]:
                 arguments["bias_key_mask"] = -alignment
-    if problem.q.dtype == FP8:
-        arguments["stretch_keys"] = stretch = _STRETCH_KEYS // tile_keys * tile_keys
-        arguments["carry"] = 0
-        if problem.key_capacity > stretch + tile_keys:
-            arguments["carry"] = builder.scratch(
-                (grid, kernel.size("carry_bytes")), "uint8"
-            ).address
     builder.launch(kernel, grid, arguments)
 
 
@@ -178,6 +169,3 @@ def _order(
         "tail_sets": tail,
         "cached_keys": int(builder.device.l2_bytes * _CACHED_SHARE) // key_bytes,
     }
-
-
-_block_map = block_map

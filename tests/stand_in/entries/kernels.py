@@ -111,7 +111,9 @@ def encode_tensor_map(
     sizes = _read(f"{rank}Q", dims), _read(f"{rank - 1}Q", strides), _read(f"{rank}I", box)
     try:
         span = (0, 32, 64, 128)[swizzle]
-        encoded = bytes(TensorMap(address, _MAP_DTYPES[dtype], *sizes, span, bool(nan_fill)))
+        # A driver may take a small array for a large one. This one always does.
+        flags = {"nan_fill": bool(nan_fill), "is_large": True}
+        encoded = bytes(TensorMap(address, _MAP_DTYPES[dtype], *sizes, span, **flags))
     except ValueError as error:
         raise Refusal(Status.INVALID_VALUE, str(error)) from error
     ctypes.memmove(out, encoded, len(encoded))

@@ -8,8 +8,8 @@ namespace {
 // As tensor_map.py encodes it. The hardware's own encoding is opaque.
 struct [[gnu::packed]] TensorMap {
   char magic[8];
+  u8 type, rank, is_large, swizzle, nan_fill;
   u64 address;
-  u8 type, rank, swizzle, nan_fill;
   u64 dims[5], strides[5];
   u16 box[5];
 };
@@ -65,7 +65,7 @@ Tile linear_tile(Warp& w, Space space, u64 address, u32 size, u64 align, int spa
   return tile;
 }
 
-// Only the elements inside the tensor are addressed, so its base need not lie in any array.
+// Addresses wrap at 2^64, and only the elements inside the tensor have one.
 Tile box_tile(Warp& w, TensorMap const& map, s64 const* corner, u32 element_size) {
   u32 const row_size = map.box[0] * element_size;
   u32 rows = 1;
@@ -88,6 +88,15 @@ Tile box_tile(Warp& w, TensorMap const& map, s64 const* corner, u32 element_size
     tile.add(address, row * row_size + skipped, (end - first) * element_size);
   }
   return tile;
+}
+
+// For the elements that it fills in, a load still reads at the map's base or, if the descriptor
+// says that the tensor is large, anywhere in the 128 KiB from there.
+void touch_fill_source(Warp& w, TensorMap const& map, Tile const& tile) {
+  u64 inside = 0;
+  for (Tile::Run run : tile.runs) inside += run.size;
+  if (inside == tile.size) return;
+  w.region(Space::Global, map.address).at(map.address, map.is_large ? 128 * 1024 : 1, 1);
 }
 
 void start_store(Warp& w, int lane, Text reduction, Ends ends) {
@@ -205,6 +214,7 @@ INSTRUCTION(tensor_copy, "cp.async.bulk.tensor|cp.reduce.async.bulk.tensor") {
     Tile far = box_tile(w, map, corner, type->size);
     Tile near = linear_tile(w, shared.space, w.address(shared, lane), far.size, 128, map.swizzle);
     if (stores) return {std::move(far), std::move(near), type};
+    touch_fill_source(w, map, far);
     return {std::move(near), std::move(far), type};
   });
 }
