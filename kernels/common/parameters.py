@@ -32,7 +32,7 @@ MODIFIERS: Group = {
 }
 
 # Key j of a sequence is row (key_start + j) % page_size of the page
-# page_table[batch, (key_start + j) // page_size], which kernels clamp to [0, pages).
+# page_table[key_batch, (key_start + j) // page_size], which kernels clamp to [0, pages).
 PAGING: Group = {**strided("page_table", "batch", "page"), "page_size": "i32", "pages": "i32"}
 
 OUTPUT: Group = {

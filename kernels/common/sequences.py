@@ -20,11 +20,11 @@ COUNTER_WORD, TILES_WORD = 0, 1
 class Sequence(NamedTuple):
     """Every range is already clamped to its array."""
 
-    batch: Int32  # indexes q, out, lse, bias, slopes, scales and the page table
+    batch: Int32  # indexes q, out, lse, bias, slopes and scales
     query_start: Int32  # its first row in q, out and lse
     query_rows: Int32  # rows to write; those from query_length on see no key
     query_length: Int32
-    key_batch: Int32  # indexes k and v unless they are paged
+    key_batch: Int32  # indexes k and v, or their page table
     key_start: Int32
     key_length: Int32
 

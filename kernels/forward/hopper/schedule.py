@@ -296,9 +296,6 @@ class Consumer(Traced):
             return
         parts, ahead = self.config.value_dim // self.config.partial_columns, len(self.partials)
         slot = self.shared.v.ring.slot(item)
-        output = cute.logical_divide(
-            cute.coalesce(self.pv.result), self.config.partial_columns // 2
-        )
 
         def start(part: int) -> None:
             product = self.partials[part % ahead]
@@ -309,8 +306,12 @@ class Consumer(Traced):
             start(part)
         for part in range(parts):
             wgmma.wait(min(ahead, parts - part) - 1)
-            partial = cute.coalesce(self.partials[part % ahead].result)
-            output[None, part].store(output[None, part].load() + partial.load())
+            partial = self.partials[part % ahead].result
+            for i in range(cute.size(partial)):
+                # Not pure, or the compiler puts the sum off and keeps every part in registers.
+                own = part * cute.size(partial) + i
+                addends = (self.pv.result[own], partial[i])
+                self.pv.result[own] = ptx.asm("add.f32 $0, $1, $2;", [Float32], *addends)[0]
             if part + ahead < parts:
                 start(part + ahead)
 
