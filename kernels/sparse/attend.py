@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
-from ..common import pipeline, ptx
+from ..common import pipeline, ptx, tma
 from ..common.fragments import THREAD_ROWS, by_rows, scale_rows
 from ..common.mask import keep_columns
 from ..common.parameters import PAGING, Group, strided
@@ -22,7 +22,7 @@ from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..support.instructions import await_predecessor, select
 from ..support.items import address_in
 from .instructions import uniform
-from .layout import WARP_ROWS, Config, Shared
+from .layout import STEP_KEYS, WARP_ROWS, Config, Shared
 from .loader import Step, filling_arrivals, read_step
 from .output import OUTPUT, Result, store_row
 from .producer import Producer
@@ -40,8 +40,9 @@ def declare(config: Config) -> Declaration:
         **OUTPUT,
     }
     if config.is_hopper:
-        # The maps are (dim, row, head, end, batch or page): see tma.clipped_rows.
-        parameters |= {"k_map": "tensor_map", "v_map": "tensor_map", "piece_rows": "i32"}
+        # A step loads step_rows rows, in boxes of piece_rows that never straddle pages.
+        parameters |= {**tma.rows_map("k"), **tma.rows_map("v")}
+        parameters |= {"step_rows": "i32", "piece_rows": "i32"}
     else:
         parameters |= strided("k", "batch", "row", "head") | strided("v", "batch", "row", "head")
     return Declaration(
@@ -50,7 +51,7 @@ def declare(config: Config) -> Declaration:
         shared_bytes=Shared(config, base=0).size,
         min_blocks=config.min_blocks,
         waits_for_predecessor=config.is_hopper,
-        facts={"tile_rows": config.consumers * WARP_ROWS},
+        facts={"tile_rows": config.consumers * WARP_ROWS, "step_keys": STEP_KEYS},
     )
 
 
@@ -137,12 +138,14 @@ class Consumer(Traced):
         scores = by_rows(self.products.scores)
         seen = (self.seen_keys(step, 0), self.seen_keys(step, 1))
         self.products.score(slot)
-        if cute.arch.vote_any_sync(ptx.minimum(*seen) < self.config.step_keys):
+        if cute.arch.vote_any_sync(ptx.minimum(*seen) < STEP_KEYS):
             keep_columns(scores, 0, Int32(0), seen[0])
             keep_columns(scores, 1, Int32(0), seen[1])
         if self.softmax.advance(scores, self.scale):
             scale_rows(by_rows(self.products.output), self.softmax.rescale)
-        self.products.accumulate(slot)
+        self.products.accumulate(slot, 0)
+        if step.keys > 16:
+            self.products.accumulate(slot, 16)
 
     def seen_keys(self, step: Step, r: int) -> Int32:
         keys = ptx.minimum(self.ends[r] - step.first_key, step.keys)

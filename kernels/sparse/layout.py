@@ -12,6 +12,7 @@ from ..common.pipeline import Ring
 from ..common.tma import SharedTile
 
 WARP_ROWS = 16
+STEP_KEYS = 32  # in a slot; 64 took 7% longer on an H100
 TABLE_BLOCKS = 512  # the union of the selections is formed for this many blocks at a time
 RECORD_BYTES = 16
 
@@ -25,7 +26,6 @@ class Config:
     consumers: int  # warps
     stages: int
     producers: int = 1
-    step_keys: int = 32
     consumer_registers: int = 0  # on sm_90, taken from a warpgroup of producers; 0 for equal shares
     min_blocks: int = 1
 
@@ -41,9 +41,6 @@ class Config:
                 not self.consumer_registers
                 or (self.is_hopper and (self.consumers, self.producers) == (12, 4))
             ),
-            "step_keys must be 32, or on sm_90 64": (
-                self.step_keys in ((32, 64) if self.is_hopper else (32,))
-            ),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -55,11 +52,11 @@ class Config:
 
     @property
     def k_tile(self) -> SharedTile:
-        return SharedTile(self.step_keys, self.head_dim * 2)
+        return SharedTile(STEP_KEYS, self.head_dim * 2)
 
     @property
     def v_tile(self) -> SharedTile:
-        return SharedTile(self.step_keys, self.value_dim * 2)
+        return SharedTile(STEP_KEYS, self.value_dim * 2)
 
     @property
     def slot_bytes(self) -> int:

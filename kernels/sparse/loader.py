@@ -1,6 +1,7 @@
 """Fills a slot with a step of K and V: by TMA on Hopper, and by cp.async on Ampere.
 
-Rows past the step's end become zeros, since a weight of zero would not cancel a NaN.
+Rows past the step's end become zeros, since a weight of zero would not cancel a NaN. TMA reads
+one and the same address for each such row, so for blocks of 16 it fills only half of a slot.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from ..common.paging import locate_key
 from ..common.pipeline import arrive_expecting, first_lane
 from ..support.items import address_in
 from .instructions import ROWS_AT_ONCE, copy_rows
-from .layout import Config, Shared
+from .layout import STEP_KEYS, Config, Shared
 from .tiles import Tile
 
 
@@ -73,10 +74,10 @@ def load_step(
 def _load_boxes(
     config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
 ) -> None:
-    row, end = tma.clipped_rows(tile.key_start + step.first_key, step.keys, config.step_keys)
-    _expect(config, shared, item, step)
+    run = tma.RowRun(tile.key_start + step.first_key, step.keys, tile.kv_head, tile.key_batch)
+    _expect(config, p, shared, item, step)
     with cute.arch.elect_one():
-        _load_piece(config, p, shared, item, 0, (row, tile.kv_head, end, tile.key_batch))
+        _load_piece(config, p, shared, item, 0, run)
 
 
 @cute.jit
@@ -84,35 +85,30 @@ def _load_paged_boxes(
     config: Constexpr, p: Parameters, shared: Shared, tile: Tile, item: Int32, step: Step
 ) -> None:
     """Each lane loads the step's rows in one page."""
-    _expect(config, shared, item, step)
-    offset = cute.arch.lane_idx() * p.piece_rows
-    while offset < config.step_keys:
-        page, start = locate_key(p, tile.batch, step.first_key + offset, step.first_key + step.keys)
-        row, end = tma.clipped_rows(start, step.keys - offset, p.piece_rows)
-        _load_piece(config, p, shared, item, offset, (row, tile.kv_head, end, page))
-        offset += 32 * p.piece_rows
+    offset, end = cute.arch.lane_idx() * p.piece_rows, step.first_key + step.keys
+    page, start = locate_key(p, tile.batch, step.first_key + offset, end)
+    _expect(config, p, shared, item, step)
+    if offset < p.step_rows:
+        run = tma.RowRun(start, step.keys - offset, tile.kv_head, page)
+        _load_piece(config, p, shared, item, offset, run)
     cute.arch.sync_warp()
 
 
-def _expect(config: Config, shared: Shared, item: Int32, step: Step) -> None:
+def _expect(config: Config, p: Parameters, shared: Shared, item: Int32, step: Step) -> None:
     _claim_slot(shared, item, step)
-    arrive_expecting(shared.ring.full_barrier(item), config.slot_bytes, first_lane())
+    size = p.step_rows * (config.slot_bytes // STEP_KEYS)
+    arrive_expecting(shared.ring.full_barrier(item), size, first_lane())
     cute.arch.sync_warp()
 
 
 def _load_piece(
-    config: Config,
-    p: Parameters,
-    shared: Shared,
-    item: Int32,
-    offset: Int32 | int,
-    corner: tuple[Int32, ...],
+    config: Config, p: Parameters, shared: Shared, item: Int32, offset: Int32 | int, run: tma.RowRun
 ) -> None:
     target, barrier = shared.slot_address(item), shared.ring.full_barrier(item)
-    for tensor_map, layout in ((p.k_map, config.k_tile), (p.v_map, config.v_tile)):
+    for name, layout in (("k", config.k_tile), ("v", config.v_tile)):
         for box in range(layout.boxes):
             place = target + box * layout.box_bytes + offset * layout.span
-            tma.load_box(tensor_map, (box * layout.span // 2, *corner), place, barrier)
+            tma.load_rows(p, name, box * layout.span // 2, run, place, barrier)
         target += layout.size
 
 
@@ -124,7 +120,7 @@ def _copy(
     def addresses(name: str) -> list[Int64]:
         start = address_in(p, name, 2, batch=tile.key_batch, row=row, head=tile.kv_head)
         stride = getattr(p, f"{name}_row_stride") * 2
-        return [start + stride * first for first in range(0, config.step_keys, ROWS_AT_ONCE)]
+        return [start + stride * first for first in range(0, STEP_KEYS, ROWS_AT_ONCE)]
 
     _copy_both(config, p, shared, item, step, (addresses("k"), addresses("v")))
 
@@ -140,7 +136,7 @@ def _copy_paged(
         own = address_in(p, name, 2, batch=page, row=row, head=tile.kv_head)
         return [
             Int64(cute.arch.shuffle_sync(own, first + (lane >> 3)))
-            for first in range(0, config.step_keys, ROWS_AT_ONCE)
+            for first in range(0, STEP_KEYS, ROWS_AT_ONCE)
         ]
 
     _copy_both(config, p, shared, item, step, (addresses("k"), addresses("v")))

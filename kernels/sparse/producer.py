@@ -14,7 +14,7 @@ from ..common import ptx
 from ..support.instructions import select
 from ..support.items import load_entry
 from .instructions import across_warp, ballot, count_bits, uniform
-from .layout import TABLE_BLOCKS, Config, Shared
+from .layout import STEP_KEYS, TABLE_BLOCKS, Config, Shared
 from .loader import Step, end_tile, load_step
 from .tiles import Tile
 
@@ -61,12 +61,11 @@ class Producer(Traced):
 
     @cute.jit
     def load_run(self, item: Int32, run: Step) -> Int32:
-        config = self.config
-        for offset in cutlass.range(0, run.keys, config.step_keys, unroll=1):
+        for offset in cutlass.range(0, run.keys, STEP_KEYS, unroll=1):
             if self.has_turn(item):
-                keys = ptx.minimum(run.keys - offset, config.step_keys)
+                keys = ptx.minimum(run.keys - offset, STEP_KEYS)
                 step = Step(run.first_key + offset, keys, run.tokens)
-                load_step(config, self.p, self.shared, self.tile, item, step)
+                load_step(self.config, self.p, self.shared, self.tile, item, step)
             item += 1
         return item
 

@@ -5,10 +5,11 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from aot_build.declaration import Parameters, Traced
 
 from ..common import ptx
-from ..common.fragments import by_rows, first_column, pack_as_operand
+from ..common.formats import pack_pair
+from ..common.fragments import first_column
 from ..support.instructions import load, select
 from .instructions import moved, multiply
-from .layout import Config
+from .layout import STEP_KEYS, Config
 
 _SIGN_BITS = -0x7FFF8000
 
@@ -17,7 +18,7 @@ class Products(Traced):
     def __init__(self, config: Config) -> None:
         self._config = config
         self._queries = cute.make_rmem_tensor(config.head_dim // 4, Int32)
-        self.scores = cute.make_rmem_tensor(config.step_keys // 2, Float32)
+        self.scores = cute.make_rmem_tensor(STEP_KEYS // 2, Float32)
         self.output = cute.make_rmem_tensor(config.value_dim // 2, Float32)
 
     def load_query(self, p: Parameters, r: int, address: Int64, exists: Boolean) -> None:
@@ -39,16 +40,14 @@ class Products(Traced):
                 multiply(self._config.dtype, self.scores, key // 8, queries, keys[:2])
                 multiply(self._config.dtype, self.scores, key // 8 + 1, queries, keys[2:])
 
-    def accumulate(self, slot: Int32) -> None:
-        """Adds the scores, which are weights by now, times V to the output."""
+    def accumulate(self, slot: Int32, key: int) -> None:
+        """Adds 16 keys' scores, which are weights by now, times V to the output."""
         config, lane, layout = self._config, cute.arch.lane_idx(), self._config.v_tile
         own = slot + layout.offset(lane & 15, (lane >> 4) * 16)
-        rounded = cute.make_rmem_tensor(layout.rows // 4, Int32)
-        pack_as_operand(config.dtype, by_rows(self.scores), rounded)
-        for key in range(0, layout.rows, 16):
-            weights = [rounded[key // 4 + i] for i in range(4)]
-            for byte in range(0, layout.row_bytes, 32):
-                address = moved(layout, own, key, byte) + config.k_tile.size
-                values = ptx.load_matrices(address, 4, transpose=True)
-                multiply(config.dtype, self.output, byte // 16, weights, values[:2])
-                multiply(config.dtype, self.output, byte // 16 + 1, weights, values[2:])
+        pairs = range(key // 2, key // 2 + 8, 2)
+        weights = [pack_pair(config.dtype, self.scores[i], self.scores[i + 1]) for i in pairs]
+        for byte in range(0, layout.row_bytes, 32):
+            address = moved(layout, own, key, byte) + config.k_tile.size
+            values = ptx.load_matrices(address, 4, transpose=True)
+            multiply(config.dtype, self.output, byte // 16, weights, values[:2])
+            multiply(config.dtype, self.output, byte // 16 + 1, weights, values[2:])

@@ -26,10 +26,9 @@ def variants(arch, testbed):
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86"], indirect=True)
 def test_every_attention_variant(variants, rng):
     for kernel, batch in variants("sparse_attend"):
-        block_size = kernel.size("step_keys")
         operands, where = batch.draw(rng)
-        indices = batch.draw_indices(rng, block_size=block_size)
-        result = check("selected_attention", *operands, indices, block_size=block_size, **where)
+        indices = batch.draw_indices(rng)
+        result = check("selected_attention", *operands, indices, **where)
         assert [each.name for each in result.kernels] == [kernel.name]
 
 

@@ -9,7 +9,7 @@ from .._plan import Argument
 from .arguments import paging_arguments, strided
 from .builder import PlanBuilder, View, ceil_div, round_up
 from .problem import UNBOUNDED, Lengths, Problem
-from .tensor_maps import block_map
+from .tensor_maps import rows_map
 from .tiling import length_arguments
 
 MAX_GROUP = 64
@@ -44,11 +44,11 @@ class Gating(NamedTuple):
 def plan_selected(
     builder: PlanBuilder, problem: Problem, selection: Selection, gating: Gating | None = None
 ) -> None:
-    kernel = narrowest(builder, "sparse_attend", problem, selection.block_size)
+    kernel = narrowest(builder, "sparse_attend", problem)
     arguments = {
         **selection_arguments(selection),
         **_key_arguments(problem, None),
-        **_attend_arguments(kernel, problem, gating),
+        **_attend_arguments(kernel, problem, selection.block_size, gating),
     }
     launch_tiles(builder, kernel, problem, octet_pitch(problem), arguments)
 
@@ -58,7 +58,7 @@ def plan_compressed(builder: PlanBuilder, problem: Problem, compression: Compres
     arguments = {
         **selection_arguments(None),
         **_key_arguments(problem, compression),
-        **_attend_arguments(kernel, problem, None),
+        **_attend_arguments(kernel, problem),
     }
     launch_tiles(builder, kernel, problem, problem.group, arguments)
 
@@ -98,10 +98,8 @@ def octet_pitch(problem: Problem) -> int:
     return round_up(problem.group, _OCTET)
 
 
-def narrowest(
-    builder: PlanBuilder, family: str, problem: Problem, block_size: int = UNBOUNDED
-) -> Kernel:
-    """Of the narrowest variants that hold the problem, the one whose steps best fill a block."""
+def narrowest(builder: PlanBuilder, family: str, problem: Problem) -> Kernel:
+    """The narrowest variant that holds the problem."""
     if problem.group > MAX_GROUP:
         raise Unsupported(
             f"q has {problem.group} heads for each KV head; up to {MAX_GROUP} are supported. "
@@ -112,15 +110,13 @@ def narrowest(
 
     def holds(kernel: Kernel) -> bool:
         return kernel.config["dtype"] == problem.q.dtype and all(
-            kernel.size(name) >= width for name, width in widths.items() if name in kernel.config
+            kernel.size(name) >= size for name, size in widths.items() if name in kernel.config
         )
 
-    def cost(kernel: Kernel) -> tuple[int, int, int]:
-        width = sum(int(kernel.config.get(name, 0)) for name in widths)
-        step = int(kernel.config.get("step_keys", 0))
-        return width, max(step - block_size, 0), -step
+    def width(kernel: Kernel) -> int:
+        return sum(int(kernel.config.get(name, 0)) for name in widths)
 
-    kernel = min(filter(holds, variants), key=cost, default=None)
+    kernel = min(filter(holds, variants), key=width, default=None)
     if kernel is None:
         offered = {
             "/".join(str(variant.config[name]) for name in widths if name in variant.config): None
@@ -169,7 +165,7 @@ def _key_arguments(problem: Problem, compression: Compression | None) -> dict[st
 
 
 def _attend_arguments(
-    kernel: Kernel, problem: Problem, gating: Gating | None
+    kernel: Kernel, problem: Problem, block_size: int = UNBOUNDED, gating: Gating | None = None
 ) -> dict[str, Argument]:
     gates, window_out = gating or (None, None)
     arguments = {
@@ -182,12 +178,11 @@ def _attend_arguments(
         "gate_bytes": 0 if gates is None else gates.item_bytes,
     }
     if kernel.arch == "sm_90":
-        rows = kernel.size("step_keys")
-        if problem.page_table is not None:
-            rows = math.gcd(problem.k.shape[1], rows)
-        arguments["piece_rows"] = rows
-        arguments["k_map"] = block_map(problem, problem.k, rows, _SWIZZLE_BYTES)
-        arguments["v_map"] = block_map(problem, problem.v, rows, _SWIZZLE_BYTES)
+        step_rows = min(kernel.size("step_keys"), block_size)
+        rows = step_rows if problem.page_table is None else math.gcd(problem.k.shape[1], step_rows)
+        arguments |= {"step_rows": step_rows, "piece_rows": rows}
+        for name, view in (("k", problem.k), ("v", problem.v)):
+            arguments |= rows_map(name, view, rows, _SWIZZLE_BYTES, problem.q.address)
     return arguments
 
 
