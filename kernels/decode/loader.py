@@ -1,26 +1,32 @@
-"""Fills a slot with a block of K and V, by TMA or by cp.async. Keys past the end become zeros."""
+"""Fills a slot with a block of K and V.
 
-from typing import Any, NamedTuple
+On Hopper, TMA loads the blocks whose keys are all wanted. The others, and all blocks on Ampere or
+with small pages, go through cp.async, which puts zeros in place of keys that may hold NaN.
+"""
+
+from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Parameters
 
-from ..common import ptx, tma
+from ..common import ptx
 from ..common.paging import locate_key
 from ..common.parameters import Group, strided
 from ..support.instructions import select
 from .layout import Config, Shared
+from .work import Keys
 
+FILLING_ARRIVALS = 32  # one from each lane of the producer
 _VECTOR_BYTES = 16
-_EVICT_FIRST = 0x12F0000000000000  # what createpolicy.fractional.L2::evict_first returns
 
 CACHE: Group = {**strided("k", "batch", "row", "head"), **strided("v", "batch", "row", "head")}
 MAPS: Group = {
-    "k_map": "tensor_map",  # (dim, row, head, end, batch or page): see tma.clipped_rows
+    "k_map": "tensor_map",  # (dim, row, head, batch or page)
     "v_map": "tensor_map",
-    "box_rows": "i32",  # they divide a block and a page; 0 to use cp.async
-    "early_blocks": "i32",  # to prefetch while the kernel before still runs; 0 if that needs a load
+    "box_rows": "i32",  # they divide a block and a page; 0 for no TMA
+    "read_once": "i32",  # so L2 should evict the keys before anything else
+    "prefetches": "i32",  # finding the first keys takes no load
 }
 
 
@@ -28,18 +34,13 @@ class Block(NamedTuple):
     cache_row: Int32
     kv_head: Int32
     first_key: Int32
-    key_end: Int32  # of the request
-
-
-def filling_arrivals(config: Config, p: Parameters) -> Int32:
-    """One for TMA, and one from each lane for cp.async."""
-    return select(p.box_rows != 0, Int32(1), 32) if config.is_hopper else Int32(32)
+    wanted: Keys
 
 
 @cute.jit
 def load_block(config: Constexpr, p: Parameters, shared: Shared, item: Int32, block: Block) -> None:
     if const_expr(config.is_hopper):
-        if p.box_rows != 0:
+        if (p.box_rows != 0) & _is_whole(config, block):
             _load_boxes(config, p, shared, item, block)
         else:
             _copy_rows(config, p, shared, item, block)
@@ -48,11 +49,24 @@ def load_block(config: Constexpr, p: Parameters, shared: Shared, item: Int32, bl
 
 
 @cute.jit
-def _locate(p: Parameters, block: Block, key: Int32, is_wanted: Boolean) -> tuple[Int32, Int32]:
-    """A key's index on the cache's first two axes."""
-    page, row = block.cache_row, key
+def prefetch_block(config: Constexpr, p: Parameters, block: Block) -> None:
+    """Into L2, by TMA, from a cache that is not paged."""
+    if _is_whole(config, block):
+        with cute.arch.elect_one():
+            _prefetch_columns(config, p, (block.first_key, block.kv_head, block.cache_row))
+
+
+def _is_whole(config: Config, block: Block) -> Boolean:
+    first, wanted = block.first_key, block.wanted
+    return (first >= wanted.first) & (first + config.block_keys <= wanted.end)
+
+
+@cute.jit
+def _locate(p: Parameters, block: Block, offset: Int32, rows: Constexpr) -> tuple[Int32, Int32]:
+    """A key's index on the cache's first two axes, if it is among the block's first `rows`."""
+    page, row = block.cache_row, block.first_key + offset
     if p.page_table != 0:
-        page, row = locate_key(p, block.cache_row, key, select(is_wanted, block.key_end, 0))
+        page, row = locate_key(p, block.cache_row, row, select(offset < rows, block.wanted.end, 0))
     return page, row
 
 
@@ -61,53 +75,60 @@ def _load_boxes(
     config: Constexpr, p: Parameters, shared: Shared, item: Int32, block: Block
 ) -> None:
     """Each lane loads the block's rows in one page, which it finds before the slot is free."""
-    offset = cute.arch.lane_idx() * p.box_rows
-    key, is_wanted = block.first_key + offset, offset < config.block_keys
-    page, start = _locate(p, block, key, is_wanted)
-    row, end = tma.clipped_rows(start, block.key_end - key, p.box_rows)
+    lane = cute.arch.lane_idx()
+    offset = lane * p.box_rows
+    page, row = _locate(p, block, offset, config.block_keys)
     barrier = shared.ring.expect(item, 2 * config.tile.size)
     cute.arch.sync_warp()
-    if is_wanted:
+    if offset < config.block_keys:
         target = shared.slot_address(item) + offset * config.tile.span
-        corner = (row, block.kv_head, end, page)
-        _load_columns(config, p.k_map, corner, target, barrier)
-        _load_columns(config, p.v_map, corner, target + config.tile.size, barrier)
+        _load_columns(config, p, (row, block.kv_head, page), target, barrier)
+    rest = FILLING_ARRIVALS - 1
+    ptx.asm("@$2 mbarrier.arrive.shared.b64 _, [$0], $1;", [], barrier, rest, lane == 0)
     cute.arch.sync_warp()
-
-
-def prefetch_block(config: Config, p: Parameters, block: Block) -> None:
-    """Into L2, from a cache that is not paged. One lane calls it."""
-    row, end = tma.clipped_rows(block.first_key, block.key_end - block.first_key, p.box_rows)
-    for tensor_map in (p.k_map, p.v_map):
-        for column in range(0, config.head_dim, config.tile.span // config.cache_item_bytes):
-            tma.prefetch_box(tensor_map, (column, row, block.kv_head, end, block.cache_row))
 
 
 def _load_columns(
-    config: Config, tensor_map: Any, corner: tuple[Int32, ...], target: Int32, barrier: Int32
+    config: Config, p: Parameters, corner: tuple[Int32, ...], target: Int32, barrier: Int32
 ) -> None:
-    tile = config.tile
-    for box in range(tile.boxes):
-        column = box * tile.span // config.cache_item_bytes
-        if not config.evict_first:
-            tma.load_box(tensor_map, (column, *corner), target + box * tile.box_bytes, barrier)
-            continue
-        text = (
-            "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-            f".L2::cache_hint [$0], [$1, {ptx.registers(4, 5)}], [$2], $3;"
+    text = (
+        "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        f".L2::cache_hint [$0], [$3, {ptx.registers(4, 4)}], [$1], $2;"
+    )
+    for index, box in enumerate(_boxes(config, p)):
+        ptx.asm(
+            text, [], target + index * config.tile.box_bytes, barrier, _policy(p), *box, *corner
         )
-        descriptor = Int64(tensor_map.get_ptr().toint())
-        operands = (target + box * tile.box_bytes, descriptor, barrier, Int64(_EVICT_FIRST))
-        ptx.asm(text, [], *operands, column, *corner)
+
+
+def _prefetch_columns(config: Config, p: Parameters, corner: tuple[Int32, ...]) -> None:
+    text = (
+        "cp.async.bulk.prefetch.tensor.4d.L2.global.tile.L2::cache_hint"
+        f" [$1, {ptx.registers(2, 4)}], $0;"
+    )
+    for box in _boxes(config, p):
+        ptx.asm(text, [], _policy(p), *box, *corner)
+
+
+def _boxes(config: Config, p: Parameters) -> list[tuple[Int64, int]]:
+    """Their descriptors and first columns, in the order of a slot."""
+    columns = range(0, config.head_dim, config.tile.span // config.cache_item_bytes)
+    descriptors = [Int64(tensor_map.get_ptr().toint()) for tensor_map in (p.k_map, p.v_map)]
+    return [(descriptor, column) for descriptor in descriptors for column in columns]
+
+
+def _policy(p: Parameters) -> Int64:
+    first, normal = (
+        ptx.asm(f"createpolicy.fractional.L2::evict_{kind}.b64 $0, 1.0;", [Int64], pure=True)[0]
+        for kind in ("first", "normal")
+    )
+    return select(p.read_once != 0, first, normal)
 
 
 def _copy_rows(config: Config, p: Parameters, shared: Shared, item: Int32, block: Block) -> None:
     """Each lane finds one key in every 32. Neighbouring lanes then copy a span of its row."""
     tile, lane, size = config.tile, cute.arch.lane_idx(), config.cache_item_bytes
-    found = [
-        _locate(p, block, block.first_key + first + lane, lane < tile.rows - first)
-        for first in range(0, tile.rows, 32)
-    ]
+    found = [_locate(p, block, first + lane, tile.rows) for first in range(0, tile.rows, 32)]
     row_lanes = tile.span // _VECTOR_BYTES
     own_row, own_byte = lane >> (row_lanes.bit_length() - 1), (lane & row_lanes - 1) * _VECTOR_BYTES
     shared.ring.wait_empty(item)
@@ -117,7 +138,8 @@ def _copy_rows(config: Config, p: Parameters, shared: Shared, item: Int32, block
         for first in range(0, tile.rows, 32 // row_lanes):
             source = _from_lane(addresses[first // 32], first % 32 + own_row) + Int64(own_byte)
             target = slot + tile.offset(own_row + first % 8, own_byte) + first // 8 * 8 * tile.span
-            is_live = own_row + first < block.key_end - block.first_key
+            key = block.first_key + own_row + first
+            is_live = (key >= block.wanted.first) & (key < block.wanted.end)
             for box in range(tile.boxes):
                 is_wanted = is_live & (own_byte + box * tile.span < width * size)
                 _copy(target + box * tile.box_bytes, source + box * tile.span, is_wanted)

@@ -23,15 +23,16 @@ from ..common.fragments import (
     row_length,
     scale_rows,
 )
-from ..common.mask import end_of_visible, first_visible, keep_columns
+from ..common.mask import end_of_visible, keep_columns
 from ..common.parameters import MASK, PAGING, SCALES, Group, strided
 from ..common.scales import read_scales
 from ..common.softmax import Softmax, WeightRange
 from ..support.instructions import as_float, load
 from .layout import WARP_ROWS, Config, Shared
-from .loader import CACHE, MAPS, Block, filling_arrivals, load_block, prefetch_block
+from .loader import CACHE, FILLING_ARRIVALS, MAPS, Block, load_block, prefetch_block
 from .output import Output
 from .products import Products
+from .warming import touch_parameters
 from .work import WORK, Keys, Row, Tile, await_predecessor, cache_row, visible_keys
 
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
@@ -70,12 +71,15 @@ def run(config: Constexpr, p: Parameters) -> None:
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     tile = Tile(config, p)
     if cute.arch.thread_idx()[0] == 0:
-        shared.ring.initialize(filling_arrivals(config, p), Int32(1) << p.row_bits)
+        shared.ring.initialize(FILLING_ARRIVALS, Int32(1) << p.row_bits)
         if const_expr(config.is_hopper):
             cute.arch.mbarrier_init_fence()
             if p.box_rows != 0:
                 tma.prefetch_descriptor(p.k_map)
                 tma.prefetch_descriptor(p.v_map)
+    if const_expr(config.warm):
+        if warp == 1:
+            touch_parameters(p)
     cute.arch.barrier()
     if const_expr(config.is_hopper):
         cute.arch.griddepcontrol_launch_dependents()
@@ -99,8 +103,8 @@ def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp:
             _prefetch_queries(config, p, tile, piece.request, query_row)
         index = (warp - item) & (config.producers - 1)
         while index < piece.blocks:
-            key = keys.first + (piece.first_block + index) * config.block_keys
-            load_block(config, p, shared, item + index, Block(row, tile.kv_head, key, keys.end))
+            key = keys.origin + (piece.first_block + index) * config.block_keys
+            load_block(config, p, shared, item + index, Block(row, tile.kv_head, key, keys))
             index += config.producers
         item += piece.blocks
         piece = division.next_piece()
@@ -110,13 +114,10 @@ def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp:
 @cute.jit
 def _prefetch_keys(config: Constexpr, p: Parameters, tile: Tile, piece: Piece, warp: Int32) -> None:
     """Keeps memory busy through the end of the kernel before. L2 still sees all that it writes."""
-    index = warp
-    while index < ptx.minimum(piece.blocks, p.early_blocks):
+    if (p.prefetches != 0) & (warp < piece.blocks):
         keys = visible_keys(p, piece.request)
-        key = keys.first + (piece.first_block + index) * config.block_keys
-        with cute.arch.elect_one():
-            prefetch_block(config, p, Block(piece.request, tile.kv_head, key, keys.end))
-        index += config.producers
+        key = keys.origin + (piece.first_block + warp) * config.block_keys
+        prefetch_block(config, p, Block(piece.request, tile.kv_head, key, keys))
 
 
 def _prefetch_queries(config: Config, p: Parameters, tile: Tile, request: Int32, own: Row) -> None:
@@ -152,7 +153,7 @@ class Consumer(Traced):
             share = (self.turn - item) & (self.turns - 1)
             index = share
             while index < piece.blocks:
-                key = keys.first + (piece.first_block + index) * config.block_keys
+                key = keys.origin + (piece.first_block + index) * config.block_keys
                 self.take_block(item + index, keys, key)
                 index += self.turns
             first_row = (share * WARP_ROWS << p.row_bits) + self.first_row
@@ -188,7 +189,7 @@ class Consumer(Traced):
             self.cap_scores()
         if p.alibi_slopes != 0:
             self.add_alibi(keys.position - key)
-        hides_first = key < first_visible(p, keys.position + p.tokens - 1)
+        hides_first = key < ptx.maximum(keys.position + p.tokens - 1 - p.window_left, keys.first)
         hides_last = key + self.config.block_keys > end_of_visible(p, keys.position, keys.end)
         if hides_first | hides_last:
             self.mask_scores(keys, key)
@@ -215,5 +216,6 @@ class Consumer(Traced):
     def mask_scores(self, keys: Keys, key: Int32) -> None:
         for r, row in enumerate(self.rows):
             position = keys.position + row.token
-            first, end = first_visible(self.p, position), end_of_visible(self.p, position, keys.end)
+            first = ptx.maximum(position - self.p.window_left, keys.first)
+            end = end_of_visible(self.p, position, keys.end)
             keep_columns(by_rows(self.products.scores), r, first - key, end - key)

@@ -42,14 +42,16 @@ class Keys(NamedTuple):
     first: Int32
     end: Int32
     position: Int32  # of the first token
+    origin: Int32  # of block 0: `first`, rounded down to where a TMA box may start
 
 
 def visible_keys(p: Parameters, request: Int32) -> Keys:
     length = ptx.clamp(_entry(p, "cache_seqlens", request, p.capacity), 0, p.capacity)
     start = ptx.clamp(_entry(p, "cache_leftpad", request, Int32(0)), 0, length)
     position = select(p.bottom_right != 0, length - p.tokens, start)
-    first = ptx.maximum(position - p.window_left, start) & -p.key_alignment
-    return Keys(first, end_of_visible(p, position + p.tokens - 1, length), position)
+    first = ptx.maximum(position - p.window_left, start)
+    end = end_of_visible(p, position + p.tokens - 1, length)
+    return Keys(first, end, position, first & -p.key_alignment)
 
 
 def cache_row(p: Parameters, request: Int32) -> Int32:
@@ -96,7 +98,7 @@ class Tile(Traced):
 
         def count_blocks(request: Int32) -> Int32:
             keys, size = visible_keys(p, request), self._config.block_keys
-            return (keys.end - keys.first + size - 1) >> (size.bit_length() - 1)
+            return (keys.end - keys.origin + size - 1) >> (size.bit_length() - 1)
 
         wait = partial(await_predecessor, self._config)
         wait((p.cache_seqlens | p.cache_leftpad) != 0)

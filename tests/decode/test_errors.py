@@ -60,15 +60,6 @@ _UNSUPPORTED = [
     ({"v_cache": stepped(_HOST_CACHE)}, "v_cache .* never copied"),
     ({"page_table": integers(2, 2**24)}, "narrower cache or page_table"),
     ({"q": array(2**16, 1, 4, 64), "page_table": integers(2**16, 2**15)}, "divide it into calls"),
-    (
-        {
-            "q": array(2, 1, 4, 64, dtype=FP8),
-            **caches(array(2, 100, 2, 64, dtype=FP8)),
-            "page_table": integers(2, 4),
-            "cache_batch_idx": integers(2),
-        },
-        r"page_table\[cache_batch_idx\]",
-    ),
 ]
 
 

@@ -38,15 +38,8 @@ def _plan_attention_with_kvcache(call: Call) -> Plan:
         return builder.finish()
     tokens = problem.q.shape[1]
     is_short = tokens <= _DECODE_TOKENS or tokens * problem.group <= _DECODE_ROWS
-    # The prefill kernels cannot find a request's row of the page table through an index.
-    is_indirect = {"page_table", "cache_batch_idx"} <= call.arrays.keys()
-    if problem.q.dtype != FP8 and (is_short or is_indirect):
+    if is_short and problem.q.dtype != FP8:
         plan_decode(builder, problem, splits)
-    elif is_indirect:
-        raise Unsupported(
-            f"a {FP8} q takes page_table or cache_batch_idx, but not both: "
-            "pass page_table[cache_batch_idx] as the table"
-        )
     else:
         plan_forward(builder, problem, splits or _prefill_splits(builder, problem), is_cache=True)
     return builder.finish()

@@ -4,7 +4,7 @@ import math
 
 from .._catalog import Kernel
 from .._errors import Unsupported
-from .._plan import Argument
+from .._plan import Argument, TensorMap
 from .arguments import (
     mask_arguments,
     modifier_arguments,
@@ -12,11 +12,10 @@ from .arguments import (
     scale_arguments,
     strided,
 )
-from .builder import PlanBuilder, ceil_div
+from .builder import PlanBuilder, View, ceil_div
 from .copy import plan_copy
 from .decode_division import Workload, plan_combine, plan_division
 from .forward import stage_inputs
-from .forward_hopper import _block_map
 from .problem import Lengths, Problem
 
 _WARP_ROWS = 16
@@ -26,7 +25,8 @@ _PIECE_COST = 2  # blocks
 _LEAST_STRETCH = 4  # blocks: one for each consumer
 _FULL_ENOUGH = 0.7  # this share of the multiprocessors can draw all of the memory's bandwidth
 _MOST_WAVES = 4
-_EARLY_BLOCKS = 8
+_PREFETCH = True
+_EVICT = True
 
 
 def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
@@ -79,7 +79,10 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         "capacity": problem.key_capacity,
         "cache_rows": (problem.page_table or problem.k).shape[0],
         "key_alignment": alignment,
-        **_cache_arguments(kernel, problem, box_rows),
+        **strided("k", problem.k, "batch", "row", "head"),
+        **strided("v", problem.v, "batch", "row", "head"),
+        **_tma_arguments(kernel, problem, box_rows),
+        "read_once": int(_EVICT and tiles == problem.k.shape[2]),
         **mask_arguments(problem),
         **paging_arguments(problem),
         **scale_arguments(problem.scores),
@@ -130,19 +133,23 @@ def _box_rows(kernel: Kernel, problem: Problem) -> int:
         return 0
     if problem.page_table is None:
         return kernel.size("block_keys")
-    if problem.lengths is not None and problem.lengths.cache_leftpad is not None:
-        return 0  # a box could not leave out the padding at its start
     rows = math.gcd(problem.k.shape[1], kernel.size("block_keys"))
     return rows if rows >= _LEAST_BOX_ROWS else 0
 
 
-def _cache_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:
-    arguments: dict[str, Argument] = {"box_rows": box_rows, "early_blocks": 0}
-    if box_rows and problem.page_table is None and problem.lengths is None:
-        arguments["early_blocks"] = _EARLY_BLOCKS
-    for name, cache in (("k", problem.k), ("v", problem.v)):
-        arguments |= strided(name, cache, "batch", "row", "head")
-        arguments[f"{name}_map"] = box_rows and _block_map(
-            problem, cache, box_rows, kernel.size("span")
-        )
-    return arguments
+def _tma_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:
+    def tensor_map(cache: View) -> TensorMap:
+        batch, rows, heads, columns = cache.shape
+        size, span = cache.item_bytes, kernel.size("span")
+        batch_stride, row_stride, head_stride = (stride * size for stride in cache.strides[:3])
+        dims, strides = (columns, rows, heads, batch), (row_stride, head_stride, batch_stride)
+        return TensorMap(cache.address, size, dims, strides, (span // size, box_rows, 1, 1), span)
+
+    return {
+        "k_map": box_rows and tensor_map(problem.k),
+        "v_map": box_rows and tensor_map(problem.v),
+        "box_rows": box_rows,
+        "prefetches": int(
+            _PREFETCH and box_rows > 0 and problem.page_table is None and problem.lengths is None
+        ),
+    }
