@@ -14,6 +14,9 @@ install(TARGETS _native DESTINATION aot_attention)
 
 # pyproject.toml sets the AOT_ variables from the `kernels.*` config settings.
 set(build_arguments "")
+if(DEFINED AOT_CUDA)
+  list(APPEND build_arguments "--cuda=${AOT_CUDA}")
+endif()
 if(AOT_MANIFEST)
   cmake_path(ABSOLUTE_PATH AOT_MANIFEST BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
   list(APPEND build_arguments "--manifest=${AOT_MANIFEST}")

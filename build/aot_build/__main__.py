@@ -8,15 +8,16 @@ from pathlib import Path
 
 from .cache import default_directory
 from .errors import BuildError
+from .generations import CHECKOUT, DEFAULT, GENERATIONS
 from .manifest import read_manifest, select
 from .pipeline import Options, build
 
-_CHECKOUT = Path(__file__).resolve().parents[2]
 _BYTES_PER_JOB = 2 << 30  # a C++ variant takes about 1 GB
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    generation = GENERATIONS[arguments.cuda]
     options = Options(
         sources=arguments.sources,
         output=arguments.output,
@@ -24,12 +25,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         jobs=arguments.jobs,
         with_ptx=arguments.development,
         with_stand_ins=arguments.development and not arguments.no_stand_ins,
+        toolchain=generation.toolchain,
     )
     try:
         variants = select(read_manifest(arguments.manifest), arguments.only)
         if arguments.list:
             print(*(variant.name for variant in variants), sep="\n")
         else:
+            generation.check_installed()
             build(variants, options)
     except (BuildError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -51,9 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     for flag, (metavar, default, text) in paths.items():
         text += f" (default: the checkout's {default})"
-        parser.add_argument(
-            flag, type=Path, default=_CHECKOUT / default, metavar=metavar, help=text
-        )
+        parser.add_argument(flag, type=Path, default=CHECKOUT / default, metavar=metavar, help=text)
     parser.add_argument(
         "--only",
         action="append",
@@ -67,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
         default=_default_jobs(),
         metavar="N",
         help="compilations at once (default: %(default)s, by the cores and memory)",
+    )
+    parser.add_argument(
+        "--cuda",
+        choices=GENERATIONS,
+        default=DEFAULT,
+        help="the generation of both compilers, which must be installed (default: %(default)s)",
     )
     switches = {
         "--development": "also write PTX, and sm_80 kernels assembled for sm_90 in stand_ins/",

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from .cpp_compiler import compile_cpp
 from .cubin import read_cubin
 from .declaration import Parameters
 from .errors import BuildError
+from .generations import check_dsl_compiler
 from .manifest import Variant
 from .output import BuiltKernel
 from .sources import Sources
@@ -66,6 +68,7 @@ class Compilation:
         if self.cpp_source is None:
             from . import dsl_compiler  # noqa: F401
 
+            check_dsl_compiler(self.workspace.toolchain)
             self.workspace.sources.load(self.variant.source)
 
     def compile(self) -> None:
@@ -121,6 +124,8 @@ class Compilation:
         def run(config: Any, parameters: Parameters) -> None:
             module.run(config, Watched(vars(parameters)))
 
+        # The warning is about the DSL's own launcher, which is never used.
+        warnings.filterwarnings("ignore", "Skip auto `preferred_smem_carveout`")
         config = make_config(variant, self.workspace.sources)
         cubin, ptx = compile_dsl(run, config, declaration, variant.target, self.symbol)
         return cubin, ptx, list(unread)

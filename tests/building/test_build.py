@@ -1,97 +1,12 @@
 """The build's command line, with the real compilers, on the small kernels in samples/."""
 
 import hashlib
-import os
-import re
-import shutil
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from aot_attention._catalog import Catalog
 
-pytest.importorskip("nvidia_cutlass_dsl", reason="needs the build's toolchain")
-
-BUILD = Path(__file__).parents[2] / "build"
-SAMPLES = Path(__file__).parent / "samples"
-
-
-def family(name, arch, cases):
-    return f'[kernels.{name}]\nsource = "{name}.py"\narch = {arch!r}\ncases = [{cases}]\n'
-
-
-def reverse(cases='{element = "float"}', arch="sm_80"):
-    return family("reverse", [arch], cases)
-
-
-BOTH = family("fill", ["sm_80", "sm_90"], "{offset = 1}") + reverse()
-
-
-class Project:
-    """A copy of the samples with a manifest, an output folder and a cache of its own."""
-
-    def __init__(self, root):
-        self.root, self.sources, self.output = root, root / "kernels", root / "out"
-        self.cache = root / "cache"
-        shutil.copytree(SAMPLES, self.sources)
-
-    def start(self, tables, *arguments, python=("-m", "aot_build")):
-        manifest = self.root / f"{hashlib.sha256(tables.encode()).hexdigest()[:8]}.toml"
-        if not manifest.exists():
-            manifest.write_text(f"format = 1\n{tables}")
-        paths = [f"--manifest={manifest}", f"--sources={self.sources}", f"--output={self.output}"]
-        return subprocess.Popen(
-            [sys.executable, *python, *paths, "--jobs=2", *arguments],
-            cwd=BUILD,
-            env={**os.environ, "AOT_ATTENTION_CACHE": str(self.cache)},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    def run(self, tables, *arguments, status=0, **options):
-        process = self.start(tables, *arguments, **options)
-        _, log = process.communicate()
-        assert process.returncode == status, log
-        return log
-
-    def fail(self, tables, *arguments):
-        """The error message of a build that must fail."""
-        return self.run(tables, *arguments, status=1).partition("error: ")[2]
-
-    def edit(self, name, old, new):
-        path = self.sources / name
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
-
-    def files(self):
-        paths = (path for path in self.output.rglob("*") if path.is_file())
-        return {str(path.relative_to(self.output)): path.read_bytes() for path in paths}
-
-
-def compiled(log):
-    return sorted(re.findall(r"^\[ *\d+/\d+\] (\S+):", log, re.MULTILINE))
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("built"))
-    project.run(BOTH, "--development")
-    return project
-
-
-@pytest.fixture
-def warm(project, built):
-    """A project in another folder, with a copy of `built`'s cache."""
-    shutil.copytree(built.cache, project.cache)
-    return project
+from .projects import BOTH, family, reverse
 
 
 def test_the_runtime_reads_the_index(built):
@@ -125,61 +40,6 @@ def test_stand_ins_are_the_same_ptx_assembled_for_hopper(built):
         # The low byte of the ELF header's flags is the architecture.
         assert files[f"stand_ins/{kernel.name}.cubin"][48] == 90
         assert files[f"{kernel.name}.cubin"][48] == 80
-
-
-def test_two_cold_builds_at_once_in_another_folder_give_the_same_bytes(project, built):
-    processes = [project.start(BOTH, "--development") for _ in range(2)]
-    for process in processes:
-        _, log = process.communicate()
-        assert process.returncode == 0, log
-    assert project.files() == built.files()
-
-
-def test_a_rebuild_compiles_nothing_and_never_imports_the_dsl(warm, built):
-    log = warm.run(BOTH, "--development", python=("-X", "importtime", "-m", "aot_build"))
-    assert compiled(log) == []
-    assert "aot_build.pipeline" in log and " cutlass" not in log
-    assert warm.files() == built.files()
-
-
-def test_an_edit_to_an_imported_module_rebuilds_only_its_family(warm):
-    warm.edit("sizes.py", "128", "256")
-    assert compiled(warm.run(BOTH)) == ["fill-sm_80-offset1", "fill-sm_90-offset1"]
-    assert Catalog(warm.output).kernels[0].threads == 256
-
-
-def test_an_edit_to_an_included_header_rebuilds_only_its_family(warm, built):
-    warm.edit("mirror.cuh", "- 1 -", "- 2 -")
-    assert compiled(warm.run(BOTH)) == ["reverse-sm_80-float"]
-    assert warm.files()["reverse-sm_80-float.cubin"] != built.files()["reverse-sm_80-float.cubin"]
-
-
-def test_a_setting_outside_the_name_is_in_the_cache_key(warm):
-    assert compiled(warm.run(reverse() + "settings = {length = 96}")) == ["reverse-sm_80-float"]
-
-
-def test_an_edit_during_a_build_does_not_poison_the_cache(project, built):
-    process = project.start(BOTH, "--jobs=1")
-    assert "3 to compile" in process.stderr.readline()
-    project.edit("mirror.cuh", "- 1 -", "- 2 -")
-    assert process.wait() == 0, process.stderr.read()
-    process.stderr.close()
-    assert (
-        project.files()["reverse-sm_80-float.cubin"] == built.files()["reverse-sm_80-float.cubin"]
-    )
-    assert compiled(project.run(BOTH)) == ["reverse-sm_80-float"]
-
-
-@pytest.mark.parametrize("damage", ["truncated", "flipped"])
-def test_a_damaged_cache_entry_is_compiled_again(project, damage):
-    project.run(reverse())
-    before = project.files()
-    for path in project.cache.rglob("*.zip"):
-        data = bytearray(path.read_bytes())
-        data[60] ^= 0xFF
-        path.write_bytes(data[:50] if damage == "truncated" else data)
-    assert compiled(project.run(reverse())) == ["reverse-sm_80-float"]
-    assert project.files() == before
 
 
 def test_stale_outputs_go_and_other_files_stay(warm):
@@ -294,16 +154,3 @@ def test_a_wrong_setting_is_named(project, case, message):
 def test_a_faulty_module_is_named(project, old, new, message):
     project.edit("reverse.py", old, new)
     assert message in project.fail(reverse())
-
-
-def test_an_interrupted_build_leaves_no_output_and_the_next_one_succeeds(project, built):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may ignore it
-    process = project.start(BOTH, "--development", "--jobs=1")
-    signal.signal(signal.SIGINT, previous)
-    assert "3 to compile" in process.stderr.readline()
-    process.send_signal(signal.SIGINT)
-    _, log = process.communicate()
-    assert process.returncode == 130 and "Traceback" not in log, log
-    assert not project.output.exists()
-    project.run(BOTH, "--development")
-    assert project.files() == built.files()

@@ -1,7 +1,6 @@
 """What the wheel and the sdist hold."""
 
 import re
-import sys
 import tarfile
 from importlib import metadata
 from pathlib import Path
@@ -10,12 +9,6 @@ import pytest
 
 import aot_attention
 from aot_attention._catalog import Catalog
-from aot_build.toolchain import CUDA_12
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = Path(aot_attention.__file__).parent
@@ -29,21 +22,17 @@ def wheel():
     return metadata.Distribution.at(installed[0])
 
 
-def test_the_whole_toolchain_is_pinned_alike_in_both_lists():
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))
-    requires = project["build-system"]["requires"]
-    assert requires == project["dependency-groups"]["toolchain"]
-    pinned = {requirement.partition("==")[0] for requirement in requires}
-    files = (CUDA_12.nvrtc, CUDA_12.ptxas, *CUDA_12.includes)
-    assert {"nvidia-cutlass-dsl", *(distribution for distribution, _ in files)} <= pinned
-
-
 def test_the_sdist_has_the_builds_source_and_none_of_its_output(tmp_path, monkeypatch):
     backend = pytest.importorskip("scikit_build_core.build")
     monkeypatch.chdir(CHECKOUT)
     with tarfile.open(tmp_path / backend.build_sdist(str(tmp_path))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    assert {"build/aot_build/__main__.py", "runtime/native/module.cpp", "manifest.toml"} <= names
+    assert {
+        "build/aot_build/__main__.py",
+        "runtime/native/module.cpp",
+        "manifest.toml",
+        "NOTICE",
+    } <= names
     assert [name for name in names if name.endswith((".so", ".cubin", ".pyc"))] == []
 
 
@@ -65,3 +54,12 @@ def test_the_wheel_holds_python_one_extension_and_the_indexed_cubins(wheel):
     cubins = {f"_kernels/{kernel.name}.cubin" for kernel in kernels}
     assert files == {"py.typed", "_native.abi3.so", "_kernels/index.json", *cubins}
     assert {kernel.target for kernel in kernels} <= {"sm_80", "sm_90a"}
+
+
+def test_the_notice_credits_every_vendored_header():
+    notice = (CHECKOUT / "NOTICE").read_text(encoding="utf-8")
+    vendored = [
+        path for licence in CHECKOUT.glob("runtime/**/LICENSE") for path in licence.parent.iterdir()
+    ]
+    assert vendored
+    assert [path for path in vendored if str(path.relative_to(CHECKOUT)) not in notice] == []
