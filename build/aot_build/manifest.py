@@ -1,4 +1,4 @@
-"""Reads the manifest and expands it into variants. docs/building.md describes the format."""
+"""Reads the manifest and expands it into variants. docs/extending.md describes the format."""
 
 import difflib
 import itertools
@@ -32,6 +32,7 @@ class Variant:
     source: str  # a module, relative to kernels/
     arch: str
     settings: Mapping[str, Setting]
+    key: tuple[str, ...] = ()  # the settings that tell its family's variants apart
 
     @property
     def target(self) -> str:
@@ -116,7 +117,7 @@ def _family(family: str, table: Any) -> Iterator[Variant]:
                     f"remove one, or add the setting that tells them apart to {where}.key"
                 )
             seen[name] = origin
-            yield Variant(name, family, source, arch, merged)
+            yield Variant(name, family, source, arch, merged, tuple(key))
 
 
 def _settings(where: str, table: dict[str, Any]) -> dict[str, Setting]:
