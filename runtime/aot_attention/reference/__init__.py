@@ -7,6 +7,7 @@ GPU should work or where it should write (`pack_gqa`, `num_splits`, `max_seqlen_
 """
 
 from . import nsa
+from ._backward import attention_backward, attention_varlen_backward
 from ._cache import append_kv
 from ._decode import attention_with_kvcache, mla_decode
 from ._forward import attention, attention_varlen
@@ -18,7 +19,9 @@ __all__ = [
     "append_kv",
     "apply_rotary",
     "attention",
+    "attention_backward",
     "attention_varlen",
+    "attention_varlen_backward",
     "attention_with_kvcache",
     "merge_states",
     "mla_decode",

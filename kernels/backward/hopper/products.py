@@ -1,0 +1,47 @@
+"""A warpgroup's products on the loader's buffers. Each is started and committed, not awaited."""
+
+from cutlass import Int32, cute
+
+from ...common import ptx, wgmma
+from ...common.tma import SharedTile
+from .layout import PIECE, Buffer
+
+
+def score(
+    product: wgmma.Product, keys: Buffer, own: tuple[Int32, Int32], queries: Buffer, item: Int32
+) -> None:
+    """S or dP, transposed. `own` is which 64 keys, and the item of their buffer."""
+    a = product.shared_a(keys.address, keys.tile, keys.ring.stages)
+    b = product.shared_b(queries.address, queries.tile, queries.ring.stages)
+    product.start(
+        a[None, own[0], None, keys.ring.slot(own[1])], b[None, 0, None, queries.ring.slot(item)]
+    )
+    wgmma.commit()
+
+
+def accumulate(product: wgmma.Product, words: cute.Tensor, queries: Buffer, item: Int32) -> None:
+    """Adds to dV or dK."""
+    b = product.shared_b(queries.address, queries.tile, queries.ring.stages)
+    slot = queries.ring.slot(item)
+    product.start(product.register_a(words), b[None, 0, None, slot], accumulate=True)
+    wgmma.commit()
+
+
+def query_piece(
+    product: wgmma.Product, ds: cute.Tensor, k: Buffer, item: Int32, box: Int32 | int
+) -> None:
+    """The columns of dQ that one of K's boxes gives."""
+    boxes = k.tile.boxes
+    b = product.shared_b(k.address, SharedTile(k.tile.rows, 2 * PIECE), boxes * k.ring.stages)
+    product.start(ds, b[None, 0, None, k.ring.slot(item) * boxes + box])
+    wgmma.commit()
+
+
+def store_transposed(words: cute.Tensor, layout: SharedTile, target: Int32, key: Int32) -> None:
+    """Stores a warp's 16 keys of dS in a (queries, keys) tile, for wgmma to read."""
+    lane = cute.arch.lane_idx()
+    own = target + layout.offset((lane & 7) + (lane >> 4) * 8, (key + (lane & 8)) * 2)
+    text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.registers(1, 4)};"
+    for band in range(layout.rows // 16):
+        ptx.asm(text, [], own + band * 16 * layout.span, *(words[4 * band + i] for i in range(4)))
+    ptx.fence_async_proxy()

@@ -1,0 +1,181 @@
+"""The Hopper backward pass for head dims over 128, where no warpgroup can hold both dK and dV.
+
+The two consumers share 64 keys. The first computes S, P and dV, and the second dP, dS and dK. P
+goes from the first to the second, and dS back. Each waits for the other's before it writes its own
+again, so one buffer of each is enough. They divide the columns of dQ, and add them to the sums from
+registers: shared memory has no room to stage them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from aot_build.declaration import Declaration, Parameters, Traced
+
+from ...common import ptx, wgmma
+from ...common.formats import ELEMENT_TYPES
+from ...common.tma import SharedTile
+from .. import bands
+from ..output import KeyGradient
+from ..tile import Step, await_turn, first_band, pass_turn, read_tile, uniform
+from ..weights import Constants, Weights
+from . import products
+from .layout import CONSUMER_REGISTERS, PIECE, PRODUCER_REGISTERS, Inputs, shared_base
+from .producers import await_tile, load_tiles
+from .schedule import declare_with
+
+_DS = SharedTile(64, 128)
+_VECTOR_BYTES = 16 * wgmma.THREADS  # four words of each thread
+_WEIGHT_BYTES = 8 * _VECTOR_BYTES
+_P_BARRIER, _DS_BARRIER, _OWN_BARRIER = 1, 2, 3  # the last plus the consumer's index
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Literal["float16", "bfloat16"]
+    head_dim: int
+    value_dim: int
+    stages: int = 2
+    key_stages: int = 1
+    tile_rows = tile_keys = 64
+    modifiers = True
+
+    def __post_init__(self) -> None:
+        if self.head_dim not in (192, 256) or self.value_dim not in (128, 192, 256):
+            raise ValueError("head_dim must be 192 or 256, and value_dim 128, 192 or 256")
+
+
+def _lay_out(config: Config, base: Int32 | int) -> Inputs:
+    return Inputs(config, base, _DS.size + _WEIGHT_BYTES, adders=0)
+
+
+def declare(config: Config) -> Declaration:
+    return declare_with(config, _lay_out(config, base=0))
+
+
+@cute.jit
+def run(config: Constexpr, p: Parameters) -> None:
+    shared, warp = _lay_out(config, shared_base()), uniform(Int32(cute.arch.warp_idx()))
+    shared.initialize()
+    if warp < 4:
+        cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+        if warp == 0:
+            load_tiles(config, p, shared)
+    else:
+        cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        if warp < 8:
+            Consumer(config, p, shared, warp - 4, index=0).run()
+        else:
+            Consumer(config, p, shared, warp - 8, index=1).run()
+
+
+class Consumer(Traced):
+    """`number` counts the block's tiles, `loaded` those that have steps, and `item` its steps."""
+
+    def __init__(
+        self, config: Config, p: Parameters, shared: Inputs, warp: Int32, index: int
+    ) -> None:
+        self.config, self.p, self.shared, self.warp, self.index = config, p, shared, warp, index
+        self.weights = Weights(config, p, warp * 16, Int32(0), config.tile_rows)
+        name, width = (("grad_v", config.value_dim), ("grad_k", config.head_dim))[index]
+        self.gradient = KeyGradient(config.dtype, p, name, warp * 16)
+        element = ELEMENT_TYPES[config.dtype]
+        self.scores = wgmma.Product(element, config.tile_rows)  # S or dP
+        self.sums = wgmma.Product(element, width, a_in_registers=True, transposed=True)
+        boxes = range(config.head_dim // PIECE)[2 * index : 2 * index + 2]
+        self.pieces = {box: wgmma.Product(element, PIECE, transposed=True) for box in boxes}
+
+    @cute.jit
+    def run(self) -> None:
+        config, p, shared = self.config, self.p, self.shared
+        number, loaded, item = Int32(0), Int32(0), Int32(0)
+        steps = await_tile(shared, number)
+        while steps >= 0:
+            record = shared.records.slot_address(number)
+            self.sums.result.fill(0.0)
+            if steps > 0:
+                constants = self.weights.begin(record)
+                step, end = Step(uniform(read_tile(record).top_row), Int32(0)), item + steps
+                shared.k.ring.wait_full(loaded)
+                shared.v.ring.wait_full(loaded)
+                while item != end:
+                    shared.steps.wait_full(item)
+                    if const_expr(self.index == 0):
+                        self.start_values(constants, step, loaded, item)
+                    else:
+                        self.start_keys(constants, step, loaded, item)
+                    shared.v.ring.release(loaded, where=item + 1 == end)
+                    self.start_pieces(loaded)
+                    wgmma.wait(len(self.pieces))
+                    shared.steps.release(item)
+                    wgmma.wait(0)
+                    shared.k.ring.release(loaded, where=item + 1 == end)
+                    self.add_pieces(record, step)
+                    step = step.following(p, config.tile_rows)
+                    item += 1
+                loaded += 1
+            self.gradient.store(read_tile(record), self.sums.result)
+            shared.records.ring.release(number)
+            number += 1
+            steps = await_tile(shared, number)
+
+    def start_values(self, constants: Constants, step: Step, loaded: Int32, item: Int32) -> None:
+        shared, weights = self.shared, self.weights
+        records = shared.bands.slot_address(item)
+        products.score(self.scores, shared.k, (Int32(0), loaded), shared.q, item)
+        is_plain = weights.is_plain(constants, step, records)
+        wgmma.wait(0)
+        weights.weigh(constants, step, records, is_plain, self.scores.result)
+        for address, words, first in self.exchanged():
+            ptx.store(address, *(words[first + i] for i in range(4)))
+        cute.arch.barrier_arrive(barrier_id=_P_BARRIER, number_of_threads=2 * wgmma.THREADS)
+        products.accumulate(self.sums, weights.weights, shared.grad_out, item)
+        cute.arch.barrier(barrier_id=_DS_BARRIER, number_of_threads=2 * wgmma.THREADS)
+
+    def start_keys(self, constants: Constants, step: Step, loaded: Int32, item: Int32) -> None:
+        shared, weights, dp = self.shared, self.weights, self.scores.result
+        products.score(self.scores, shared.v, (Int32(0), loaded), shared.grad_out, item)
+        cute.arch.barrier(barrier_id=_P_BARRIER, number_of_threads=2 * wgmma.THREADS)
+        for address, words, first in self.exchanged():
+            for i, word in enumerate(ptx.load_vector(address, Int32, 4), first):
+                words[i] = word
+        wgmma.wait(0)
+        weights.differentiate(constants, step, shared.bands.slot_address(item), dp, dp)
+        products.store_transposed(weights.gradients, _DS, shared.scratch, self.warp * 16)
+        cute.arch.barrier_arrive(barrier_id=_DS_BARRIER, number_of_threads=2 * wgmma.THREADS)
+        products.accumulate(self.sums, weights.gradients, shared.q, item)
+        self.synchronize()
+
+    def exchanged(self) -> list[tuple[Int32, cute.Tensor, int]]:
+        """Where each four of the words that `weigh` leaves pass to the same thread of the other."""
+        own = self.shared.scratch + _DS.size + (self.warp * 32 + cute.arch.lane_idx()) * 16
+        tensors = (self.weights.weights, self.weights.gradients)
+        return [(own + i * _VECTOR_BYTES, tensors[i // 4], i % 4 * 4) for i in range(8)]
+
+    def start_pieces(self, loaded: Int32) -> None:
+        for box, product in self.pieces.items():
+            ds = product.shared_a(self.shared.scratch, _DS, 1)[None, 0, None, 0]
+            products.query_piece(product, ds, self.shared.k, loaded, box)
+
+    @cute.jit
+    def add_pieces(self, record: Int32, step: Step) -> None:
+        p, tile = self.p, read_tile(record)
+        band = first_band(self.config, p, tile, step)
+        turns = p.bands + band * bands.RECORD_BYTES + (bands.TURNS + 4 * self.index)
+        await_turn(turns, tile, step)
+        self.reduce(band + Int64(self.warp))
+        if p.deterministic != 0:
+            self.synchronize()
+            pass_turn(turns, tile.number, (self.warp == 0) & (cute.arch.lane_idx() == 0))
+
+    def reduce(self, band: Int64) -> None:
+        own = bands.sums_address(self.p, band, self.config.head_dim) + cute.arch.lane_idx() * 16
+        text = f"red.relaxed.gpu.global.add.v4.f32 [$0], {ptx.registers(1, 4)};"
+        for box, product in self.pieces.items():
+            for fragment in range(PIECE // 8):
+                address = own + (box * PIECE // 8 + fragment) * bands.FRAGMENT_BYTES
+                ptx.asm(text, [], address, *(product.result[4 * fragment + i] for i in range(4)))
+
+    def synchronize(self) -> None:
+        cute.arch.barrier(barrier_id=_OWN_BARRIER + self.index, number_of_threads=wgmma.THREADS)

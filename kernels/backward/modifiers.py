@@ -1,0 +1,108 @@
+"""Softcap, ALiBi and bias on transposed scores, and the gradient of the bias."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from aot_build.declaration import Parameters
+
+from ..common import ptx
+from ..common.formats import pack_pair, unpack_pair
+from ..common.fragments import THREAD_ROWS, column_offset, first_column, row_length
+from ..common.parameters import MODIFIERS, Group, strided
+from ..support.instructions import as_float, load, select
+from ..support.items import address_in, load_entry
+
+PARAMETERS: Group = {
+    **MODIFIERS,
+    **strided("bias_sums", "batch", "head", "row", "key"),  # float32, cleared; null if not wanted
+    "bias_row_mask": "i32",  # -1, or tile_rows - 1 to add all blocks of queries into one
+}
+
+
+class Corner(NamedTuple):
+    """The warp's first query, and the thread's first key."""
+
+    batch: Int32
+    head: Int32
+    row: Int32
+    key: Int32
+    queries: Int32  # in use from there on, as are `keys`
+    keys: Int32
+    diagonal: Int32  # the column whose position is that key
+
+
+def are_given(p: Parameters) -> Boolean:
+    return (p.softcap != 0.0) | (p.alibi_slopes != 0) | (p.bias_bytes != 0)
+
+
+def cap(scores: cute.Tensor, factor: Float32, derivatives: cute.Tensor) -> None:
+    """Leaves tanh, and 1 - tanh² as pairs of float16: the hardware's tanh has no more bits."""
+    for word in range(cute.size(derivatives)):
+        pair = [ptx.tanh(scores[2 * word + i] * factor) for i in (0, 1)]
+        scores[2 * word], scores[2 * word + 1] = pair
+        derivatives[word] = pack_pair("float16", *(ptx.fma(-t, t, Float32(1.0)) for t in pair))
+
+
+def multiply_by_pairs(dtype: str, values: cute.Tensor, pairs: cute.Tensor) -> None:
+    for word in range(cute.size(pairs)):
+        for i, factor in enumerate(unpack_pair(dtype, pairs[word]), 2 * word):
+            values[i] *= factor
+
+
+@cute.jit
+def add_to_scores(dtype: Constexpr, p: Parameters, corner: Corner, rows: cute.Tensor) -> None:
+    if p.bias_bytes == 2:
+        _add_bias(dtype, p, corner, rows, 2)
+    elif p.bias_bytes == 4:
+        _add_bias(dtype, p, corner, rows, 4)
+    elif p.bias_bytes == 1:
+        _add_bias(dtype, p, corner, rows, 1)
+    if p.alibi_slopes != 0:
+        _subtract_distances(p, corner, rows)
+
+
+def _addresses(p: Parameters, name: str, size: int, corner: Corner) -> Iterator[list[Int64]]:
+    """Of the thread's two elements in each of its columns.
+
+    Written as products, the offsets would be kept in registers from step to step, and spill.
+    """
+    place = {"batch": corner.batch, "head": corner.head, "key": corner.key}
+    address = address_in(p, name, size, row=corner.row + first_column(), **place)
+    row_step, key_step = (getattr(p, f"{name}_{axis}_stride") * size for axis in ("row", "key"))
+    for rows in cycle((1, 7)):
+        yield [address, ptx.compute("add.s64", Int64, address, key_step * 8)]
+        address = ptx.compute("add.s64", Int64, address, row_step * rows)
+
+
+def _add_bias(dtype: str, p: Parameters, corner: Corner, rows: cute.Tensor, size: int) -> None:
+    rooms = [select(corner.keys > 8 * r, corner.queries - first_column(), 0) for r in THREAD_ROWS]
+    for i, addresses in enumerate(islice(_addresses(p, "bias", size, corner), row_length(rows))):
+        for r in THREAD_ROWS:
+            word = load(addresses[r], size, rooms[r] > column_offset(i))[0]
+            if size == 1:
+                rows[r, i] = select(word != 0, rows[r, i], -Float32.inf)
+            else:
+                rows[r, i] += as_float(word) if size == 4 else unpack_pair(dtype, word)[0]
+
+
+def _subtract_distances(p: Parameters, corner: Corner, rows: cute.Tensor) -> None:
+    slope = as_float(load_entry(p, "alibi_slopes", batch=corner.batch, head=corner.head))
+    for r in THREAD_ROWS:
+        own = Float32(corner.diagonal + 8 * r - first_column())
+        for i in range(row_length(rows)):
+            rows[r, i] = ptx.fma(ptx.absolute(own - float(column_offset(i))), -slope, rows[r, i])
+
+
+def add_bias_gradient(
+    dtype: str, p: Parameters, corner: Corner, weights: cute.Tensor, rows: cute.Tensor
+) -> None:
+    """`rows` is dP + delta. Every weight outside the sequence is 0, so nothing is added there."""
+    corner = corner._replace(row=corner.row & p.bias_row_mask)
+    for i, addresses in enumerate(islice(_addresses(p, "bias_sums", 4, corner), row_length(rows))):
+        for r in THREAD_ROWS:
+            weight = unpack_pair(dtype, weights[i // 2 * 2 + r])[i % 2]
+            text = "@$2 red.relaxed.gpu.global.add.f32 [$0], $1;"
+            ptx.asm(text, [], addresses[r], weight * rows[r, i], ~(weight == 0.0))

@@ -1,0 +1,84 @@
+"""Stores gradients from the fragments of an accumulator."""
+
+from cutlass import Float32, Int32, Int64, cute
+
+from aot_build.declaration import Parameters, Traced
+
+from ..common import ptx
+from ..common.formats import pack_pair
+from ..common.fragments import THREAD_ROWS, by_rows, column_offset, first_column, row_length
+from ..common.parameters import Group, strided
+from ..support.instructions import select
+from ..support.items import address_in
+from .tile import Tile
+
+# Their heads are the head sets. With several splits they are float32.
+KEY_GRADIENTS: Group = {
+    **strided("grad_k", "batch", "row", "head"),
+    **strided("grad_v", "batch", "row", "head"),
+    "dim": "i32",  # a multiple of 8, as is value_dim
+    "value_dim": "i32",
+}
+
+
+def store_chunk(row: Int64, column: Int32, width: Int32, words: list[Int32]) -> None:
+    """32 columns, of which each of a row's four lanes holds pairs. It stops at `width`."""
+    lane, words = cute.arch.lane_idx(), list(words)
+    for bit in (1, 2):  # transposes, so that a lane holds 8 adjacent columns
+        is_upper = (lane & bit) != 0
+        for low in (0, 3 - bit):
+            kept = words[low], words[low + bit]
+            received = Int32(cute.arch.shuffle_sync_bfly(select(is_upper, *kept), offset=bit))
+            words[low] = select(is_upper, received, kept[0])
+            words[low + bit] = select(is_upper, kept[1], received)
+    own = (lane & 3) * 8
+    ptx.store(row + Int64(own * 2) + Int64(column) * 2, *words, where=column < width - own)
+
+
+class KeyGradient(Traced):
+    """Where a warp's 16 keys of dK or dV go. Its columns are chunks of 32, `pitch` apart."""
+
+    def __init__(
+        self,
+        dtype: str,
+        p: Parameters,
+        name: str,
+        key: Int32,
+        column: Int32 | int = 0,
+        pitch: int = 32,
+    ) -> None:
+        self._dtype, self._p, self._name = dtype, p, name
+        self._key, self._column, self._pitch = key, column, pitch
+
+    @cute.jit
+    def store(self, tile: Tile, sums: cute.Tensor) -> None:
+        if self._p.splits == 1:
+            self._store_rounded(tile, by_rows(sums))
+        else:
+            self._store_partial(tile, by_rows(sums))
+
+    def _row(self, tile: Tile, r: int, item_bytes: int) -> tuple[Int64, Int32, Float32]:
+        """Its address, how many of its columns to store, and its factor."""
+        p, key = self._p, self._key + (cute.arch.lane_idx() >> 2) + 8 * r
+        place = {"batch": tile.batch, "row": tile.key_row + key, "head": tile.head_set}
+        is_value = self._name == "grad_v"
+        width, factor = (p.value_dim, tile.value_scale) if is_value else (p.dim, tile.scale)
+        address = address_in(p, self._name, item_bytes, **place)
+        return address, select(key < tile.stored_keys, width, 0), factor
+
+    def _store_rounded(self, tile: Tile, rows: cute.Tensor) -> None:
+        for r in THREAD_ROWS:
+            address, width, factor = self._row(tile, r, 2)
+            for chunk in range(row_length(rows) // 8):
+                values = [rows[r, 8 * chunk + i] * factor for i in range(8)]
+                words = [pack_pair(self._dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
+                store_chunk(address, Int32(self._column + chunk * self._pitch), width, words)
+
+    def _store_partial(self, tile: Tile, rows: cute.Tensor) -> None:
+        for r in THREAD_ROWS:
+            address, width, factor = self._row(tile, r, 4)
+            address += Int64((self._column + first_column()) * 4)
+            for i in range(0, row_length(rows), 2):
+                column = i // 8 * self._pitch + column_offset(i % 8)
+                pair = rows[r, i] * factor, rows[r, i + 1] * factor
+                ptx.store(address + column * 4, *pair, where=width - self._column > column)

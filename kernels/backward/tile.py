@@ -1,0 +1,201 @@
+"""A work item: one tile of keys, and the queries of one set of heads that see it.
+
+Its steps are blocks of queries from the last one back, each for every head of the set. Under a
+causal mask all tiles of a head then start on the same block, which keeps Q, dO and dQ in L2, and a
+tile reaches each block just after the tile before it, which is the deterministic order.
+
+Items are claimed from a counter, a set's tiles in rising order. So a tile only ever waits for one
+that is already running, however few blocks the GPU holds at once.
+"""
+
+from typing import Any, NamedTuple, Protocol, get_type_hints
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from aot_build.declaration import Parameters
+
+from ..common import ptx
+from ..common.ordering import Work, ragged_work
+from ..common.parameters import MASK, SCALES, Group
+from ..common.scales import read_scales
+from ..common.sequences import Sequence
+from ..support.instructions import select
+from . import bands
+
+RECORD_BYTES = 80
+
+WORK: Group = {
+    "counter": "address",
+    "sequence_table": "address",  # with the roles of queries and keys exchanged
+    "records": "i32",
+    "query_rows": "i32",
+    "key_rows": "i32",
+    "head_sets": "i32",  # kv_heads * splits
+    "splits": "i32",  # of a GQA group; their dK and dV are then summed by another kernel
+    "set_heads": "i32",
+    # A section's sets are taken together, tile by tile. The sets after bulk_sets are one section.
+    "section_sets": "i32",
+    "bulk_sets": "i32",
+    "cached_rows": "i32",  # with a table, the queries that a section may hold
+    "deterministic": "i32",
+    **bands.RECORDS,
+    **bands.SUMS,
+    **MASK,
+    **{name: kind for name, kind in SCALES.items() if not name.startswith("sinks")},
+}
+
+
+class Sizes(Protocol):
+    """What the schedules' settings have in common."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def tile_rows(self) -> int: ...
+    @property
+    def tile_keys(self) -> int: ...
+    @property
+    def modifiers(self) -> bool: ...
+
+
+class Tile(NamedTuple):
+    steps: Int32  # -1 when there is no more work
+    top_row: Int32  # of the first step, within the sequence
+    diagonal: Int32  # the query whose position is the first key
+    keys: Int32  # in use
+    scale: Float32
+    value_scale: Float32
+    first_head: Int32
+    query_length: Int32
+    batch: Int32
+    head_set: Int32
+    key_row: Int32  # in k and v
+    stored_keys: Int32
+    kv_head: Int32
+    query_start: Int32
+    first_block: Int32  # of the sequence, among a head's bands
+    number: Int32  # within the sequence
+    follows_below: Int32  # blocks that start below this row must wait for the tile before
+
+
+class Step(NamedTuple):
+    row: Int32  # within the sequence
+    member: Int32  # of the head set
+
+    def following(self, p: Parameters, tile_rows: int) -> "Step":
+        wraps = self.member + 1 == p.set_heads
+        row = select(wraps, self.row - tile_rows, self.row)
+        return Step(row, select(~wraps, self.member + 1, 0))
+
+
+def write_tile(address: Int32, tile: Tile) -> None:
+    """To shared memory, by a whole warp."""
+    for start in range(0, len(tile), 4):
+        ptx.store(address + start * 4, *tile[start : start + 4], where=cute.arch.lane_idx() == 0)
+
+
+def read_tile(address: Int32) -> Tile:
+    """The fields that go unused cost nothing, so read again rather than hold registers."""
+    kinds = get_type_hints(Tile).values()
+    return Tile(*(ptx.load(address + 4 * i, kind) for i, kind in enumerate(kinds)))
+
+
+def uniform(value: Any) -> Any:
+    """Tells the assembler that all lanes agree on an integer."""
+    return Int32(cute.arch.make_warp_uniform(value)) if isinstance(value, Int32) else value
+
+
+def first_band(sizes: Sizes, p: Parameters, tile: Tile, step: Step) -> Int64:
+    block = tile.first_block + ptx.divide(step.row, sizes.tile_rows)[0]
+    return bands.first_band(p, tile.first_head + step.member, block, sizes.tile_rows)
+
+
+@cute.jit
+def claim_tile(sizes: Any, p: Parameters, record: Int32) -> tuple[Tile, Int32]:
+    """By a whole warp. `record` is where the search of the sequence table goes on."""
+    item = Int32(0)
+    if cute.arch.lane_idx() == 0:
+        item = ptx.atomic_increment(p.counter)
+    item = Int32(cute.arch.shuffle_sync(item, 0))
+    work = _uniform_work(sizes, p, item)
+    if p.sequence_table != 0:
+        work, record = _listed_work(sizes, p, item, record)
+    return _describe(sizes, p, work), record
+
+
+def _uniform_work(sizes: Sizes, p: Parameters, item: Int32) -> Work:
+    tiles, sets = ptx.ceil_divide(p.key_rows, sizes.tile_keys), p.records * p.head_sets
+    first_set = ptx.divide(item, p.section_sets * tiles)[0] * p.section_sets
+    first_set = ptx.minimum(first_set, p.bulk_sets)
+    width = select(first_set < p.bulk_sets, p.section_sets, sets - p.bulk_sets)
+    tile, head_set = ptx.divide(item - first_set * tiles, width)
+    batch, head_set = ptx.divide(first_set + head_set, p.head_sets)
+    zero = Int32(0)
+    exchanged = Sequence(batch, zero, p.key_rows, p.key_rows, batch, zero, p.query_rows)
+    return Work(tile < tiles, exchanged, tile, head_set)
+
+
+def _listed_work(sizes: Sizes, p: Parameters, item: Int32, record: Int32) -> tuple[Work, Int32]:
+    exchanged = {"tile_tokens": Int32(sizes.tile_keys), "cached_keys": p.cached_rows}
+    exchanged |= dict.fromkeys(("group", "pack", "splits"), Int32(1))
+    work, record = ragged_work(Parameters(vars(p) | exchanged), item, record)
+    last = ptx.ceil_divide(work.sequence.query_rows, sizes.tile_keys) - 1
+    return work._replace(tile=last - work.tile), record
+
+
+def _describe(sizes: Sizes, p: Parameters, work: Work) -> Tile:
+    batch, key_start, key_rows, key_length, _, query_start, query_length = work.sequence
+    first_key = work.tile * sizes.tile_keys
+    keys = ptx.clamp(key_length - first_key, 0, sizes.tile_keys)
+    diagonal = first_key - p.bottom_right * (key_length - query_length)
+    first = ptx.maximum(diagonal - p.window_right, 0)
+    end = ptx.minimum(diagonal + keys + p.window_left, query_length)
+    top_block = ptx.divide(ptx.maximum(end - 1, 0), sizes.tile_rows)[0]
+    blocks = top_block + 1 - ptx.divide(first, sizes.tile_rows)[0]
+    steps = select(work.exists & (keys > 0) & (first < end), blocks * p.set_heads, 0)
+    kv_head = ptx.divide(work.head_set, p.splits)[0]
+    scale, value_scale = _scales_if(p, steps > 0, batch, kv_head)
+    is_ordered = (p.deterministic != 0) & (work.tile > 0)
+    return Tile(
+        steps=select(work.exists, steps, -1),
+        top_row=top_block * sizes.tile_rows,
+        diagonal=diagonal,
+        keys=keys,
+        scale=scale,
+        value_scale=value_scale,
+        first_head=work.head_set * p.set_heads,
+        query_length=query_length,
+        batch=batch,
+        head_set=work.head_set,
+        key_row=key_start + first_key,
+        stored_keys=key_rows - first_key,
+        kv_head=kv_head,
+        query_start=query_start,
+        first_block=bands.first_block(p, batch, query_start, sizes.tile_rows),
+        number=work.tile,
+        follows_below=select(is_ordered, diagonal + p.window_left, 0),
+    )
+
+
+@cute.jit
+def _scales_if(
+    p: Parameters, wanted: Boolean, batch: Int32, kv_head: Int32
+) -> tuple[Float32, Float32]:
+    scale, value_scale = Float32(0.0), Float32(0.0)
+    if wanted:
+        scale, value_scale = read_scales(p, batch, kv_head)
+    return scale, value_scale
+
+
+@cute.jit
+def await_turn(counter: Int64, tile: Tile, step: Step) -> None:
+    """Until the tile before has added to the step's sums, if the order is fixed."""
+    seen = select(step.row < tile.follows_below, Int32(0), tile.number)
+    while seen < tile.number:
+        seen = ptx.asm("ld.acquire.gpu.global.s32 $0, [$1];", [Int32], counter)[0]
+
+
+def pass_turn(counter: Int64, tile_number: Int32, where: Boolean) -> None:
+    """A maximum, so that sequences that wrong offsets make overlap cannot wait forever."""
+    text = "@$2 red.release.gpu.global.max.s32 [$0], $1;"
+    ptx.asm(text, [], counter, tile_number + 1, where)

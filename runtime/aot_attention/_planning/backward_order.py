@@ -1,0 +1,73 @@
+"""How the backward pass's tiles of keys are divided and ordered (kernels/backward/tile.py)."""
+
+from .._catalog import Kernel
+from .._errors import Unsupported
+from .._plan import Argument, Device
+from .builder import PlanBuilder, ceil_div
+from .problem import UNBOUNDED, Lengths, Problem
+from .tiling import length_arguments
+
+_TABLE_WORDS, _GAPS = 8, 2
+_CACHED_SHARE = 0.5  # of L2, for Q, dO and the sums of dQ
+_LEAST_WAVES = 2  # with fewer, the longest tile of a causal mask outlasts all the others
+_SECTION_SETS, _ORDERED_SECTION_SETS = 1, 4
+
+
+def choose_splits(device: Device, problem: Problem, kernel: Kernel) -> int:
+    """Into how many equal sets a GQA group is cut, for there to be enough tiles."""
+    batch, keys, kv_heads, _ = problem.k.shape
+    tiles = (1 if problem.is_packed else batch) * ceil_div(keys, kernel.size("tile_keys"))
+    wanted = ceil_div(int(0.95 * _LEAST_WAVES * device.multiprocessors), tiles * kv_heads)
+    group = max(problem.group, 1)
+    return next((n for n in range(wanted, group) if not group % n), group)
+
+
+def plan_order(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, splits: int, deterministic: bool
+) -> tuple[int, dict[str, Argument]]:
+    """The grid and the arguments. For ragged sequences, this launches the table's kernel too."""
+    device, tile_keys = builder.device, kernel.size("tile_keys")
+    batch, keys, kv_heads, dim = problem.k.shape
+    records, head_sets = batch + _GAPS * problem.is_packed, kv_heads * splits
+    tiles, set_heads = ceil_div(keys, tile_keys), problem.group // splits
+    most_tiles = batch * tiles
+    if problem.is_packed:
+        most_tiles = (keys + min(records, keys) * (tile_keys - 1)) // tile_keys
+    if most_tiles * head_sets >= UNBOUNDED:
+        raise Unsupported(
+            f"the call has {most_tiles * head_sets} tiles; divide it into calls of under 2^30"
+        )
+    grid = min(most_tiles * head_sets, device.multiprocessors)
+
+    # The last section is wide enough for its short tiles to fill in behind its long ones.
+    sets = max(batch, 1) * head_sets
+    section = min(_ORDERED_SECTION_SETS if deterministic else _SECTION_SETS, sets)
+    last = ceil_div(_LEAST_WAVES * grid, tiles) if problem.mask.is_bounded else 1
+    row_bytes = max(set_heads, 1) * (6 * dim + 2 * problem.v.shape[3])
+    arguments: dict[str, Argument] = {
+        "sequence_table": 0,
+        "records": records,
+        "key_rows": keys,
+        "head_sets": head_sets,
+        "splits": splits,
+        "set_heads": set_heads,
+        "section_sets": section,
+        "bulk_sets": max(sets - last, 0) // section * section,
+        "cached_rows": int(device.l2_bytes * _CACHED_SHARE) // row_bytes,
+    }
+    if problem.lengths is not None:
+        table = builder.scratch((1 + records, _TABLE_WORDS), "int32")
+        arguments["sequence_table"] = table.address
+        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, *_ = problem.lengths
+        exchanged = {
+            **length_arguments(Lengths(cu_seqlens_k, cu_seqlens_q, seqused_k, seqused_q)),
+            "query_rows": keys,
+            "key_rows": problem.q.shape[1],
+            "sequences": batch,
+            "key_batches": batch,
+            "paged": 0,
+            "tile_tokens": tile_keys,
+            "most_tiles": most_tiles,
+        }
+        builder.launch(builder.kernel("sequence_table"), 1, arguments | exchanged)
+    return grid, arguments
