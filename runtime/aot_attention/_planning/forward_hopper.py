@@ -83,7 +83,8 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
         tokens = kernel.size("tile_rows") // pack
         tiles = ceil_div(q.shape[1], tokens)
         rows = tiles * ceil_div(problem.group, pack) * kernel.size("tile_rows")
-        keys = tiles * tokens + kernel.size("tile_keys") if problem.mask.is_bounded else 1
+        diagonal = max(tokens, kernel.size("tile_keys"))
+        keys = tiles * tokens + diagonal if problem.mask.is_bounded else 1
         return rows * keys / float(kernel.config["speed"])
 
     return min(kernels, key=time)
