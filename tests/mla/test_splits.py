@@ -19,6 +19,15 @@ def test_one_long_request_is_shared_by_every_multiprocessor(small_gpu, rng):
     batch.check(page_size=64)
 
 
+@pytest.mark.parametrize("multiprocessors", [2, 3, 5, 8, 9, 18, 70])
+def test_any_number_of_pieces_is_merged(arch, rng, multiprocessors):
+    """The combine divides its work by the number of pieces, in powers of two."""
+    batch = Batch.random(rng, [64 * multiprocessors + 300], heads=3, tokens=3)
+    with _driver.override(multiprocessors=multiprocessors):
+        result = batch.check(causal=True)
+    assert result.kernels[-1].family == "mla_combine"
+
+
 def test_many_short_requests_on_few_multiprocessors(small_gpu, rng):
     Batch.random(rng, [0, 1, 70, 0, 0, 5] * 6, heads=2).check()
 

@@ -6,10 +6,12 @@ from plugins.testbed import TESTBED
 
 from .operands import Batch
 
+FAMILIES = ("mla_hopper", "mla_ampere")
+
 
 def pytest_generate_tests(metafunc):
     kernels = metafunc.config.stash[TESTBED].catalog.kernels
-    cases = [pytest.param(k, id=k.name) for k in kernels if k.family.startswith("mla")]
+    cases = [pytest.param(k, id=k.name) for k in kernels if k.family in FAMILIES]
     metafunc.parametrize("kernel", cases)
 
 
@@ -24,5 +26,5 @@ def test_variant(small_gpu, kernel, rng):
     rows = kernel.size("tile_rows") * kernel.config.get("cluster", 1)
     batch = Batch.random(rng, [70, 700, 1, 131], rows // 2 - 1, 2, kernel.config["dtype"])
     result = batch.check(page_size=16, causal=True)
-    assert [launched.family for launched in result.kernels] == [kernel.family, "decode_combine"]
+    assert [launched.family for launched in result.kernels] == [kernel.family, "mla_combine"]
     assert result.kernels[0].name == kernel.name

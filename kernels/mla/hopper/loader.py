@@ -2,6 +2,9 @@
 
 Each lane loads one run of rows that a TMA box can hold: all 32, or their part of one page. In a
 cluster, a block loads only 32 of the keys, and sends them to both blocks.
+
+Runs that are wholly unused are not loaded, since TMA fills a row with zeros by reading the first
+bytes of its array, for which all blocks would queue. The scorer clears what it must instead.
 """
 
 from collections.abc import Callable
@@ -28,8 +31,7 @@ from .layout import (
 )
 
 WARP_ROWS = 32
-_EVICT_FIRST = 0x12F0000000000000
-Corner: TypeAlias = tuple[Int32, Int32, Int32]  # without its column
+Corner: TypeAlias = tuple[Int32, ...]  # without its column
 
 
 class Loader(Traced):
@@ -42,14 +44,17 @@ class Loader(Traced):
     @cute.jit
     def run(self) -> None:
         shared = self.shared
-        walk = Walk(self.p, TILE_KEYS)
+        walk = Walk(self.p, TILE_KEYS, _await_predecessor)
         number, item = Int32(0), Int32(0)
         more = Boolean(True)
         while more:
             piece = Piece(*map(uniform, walk.take()))
+            more = piece.blocks > 0
+            if number == 0:
+                self.prefetch_keys(piece)
+                cute.arch.griddepcontrol_wait()
             if self.warp == 0:
                 shared.publish_piece(number, piece)
-            more = piece.blocks > 0
             if more:
                 self.load_queries(piece, item)
                 for block in cutlass.range(piece.blocks, unroll=1):
@@ -61,41 +66,52 @@ class Loader(Traced):
                 self.ring.wait_empty(item + stage)
 
     @cute.jit
+    def prefetch_keys(self, piece: Piece) -> None:
+        """Brings the first blocks into L2 while the previous kernel may still run."""
+        p, row = self.p, cute.arch.lane_idx() * WARP_ROWS
+        is_wanted = row < ptx.minimum(piece.blocks, p.early_blocks) * TILE_KEYS
+        if is_wanted & (self.warp >= 2) & (row_tile(p) == 0):  # warp 0 has waited, for its records
+            corner = (piece.first_key + row, piece.batch)
+            self.each_box((p.latent_map, p.rope_map), corner, _prefetching)
+        cute.arch.sync_warp()
+
+    @cute.jit
     def load_queries(self, piece: Piece, item: Int32) -> None:
         p = self.p
         row = self.first_row + cute.arch.lane_idx() * p.query_run
         token, head = ptx.divide(row_tile(p) * TILE_ROWS + row, p.query_heads)
-        barrier = self.expect(item)
-        if row < self.first_row + WARP_ROWS:
+        used = self.own_rows(p.partial_rows - row_tile(p) * TILE_ROWS, p.query_run)
+        barrier = self.expect(item, used)
+        if row < self.first_row + used:
             target = self.shared.stage(item) + row * BOX.span
             maps = (p.q_latent_map, p.q_rope_map)
-            self.each_box(maps, (head, token, piece.batch), _loading(target, barrier))
+            self.each_box(maps, (head, token, piece.batch), _loading_queries(target, barrier))
         cute.arch.sync_warp()
 
     @cute.jit
     def load_keys(self, piece: Piece, key: Int32, item: Int32) -> None:
         config, p = self.config, self.p
         row = self.first_row + cute.arch.lane_idx() * p.key_run
-        is_mine = row < self.first_row + WARP_ROWS
+        used = self.own_rows(piece.length - key, p.key_run)
+        is_mine = row < self.first_row + used
         if const_expr(config.cluster > 1):
             is_mine &= (self.warp >> 1) == (row_tile(p) & 1)
         page, start = piece.batch, key + row
         if (p.page_table != 0) & is_mine:
             page, start = locate_key(p, piece.batch, key + row, piece.length)
-        corner = (*tma.clipped_rows(start, piece.length - key - row, p.key_run), page)
-        maps = (p.latent_map, p.rope_map)
-        if const_expr(config.prefetch):
-            if is_mine & (p.key_run >= 8):
-                self.each_box(maps, corner, _prefetching)
-            cute.arch.sync_warp()
-        barrier = self.expect(item)
+        barrier = self.expect(item, used)
         if is_mine:
             target = self.shared.stage(item) + row * BOX.span
-            self.each_box(maps, corner, _loading(target, barrier, config))
+            action = _loading_keys(config, target, barrier, p.key_policy)
+            self.each_box((p.latent_map, p.rope_map), (start, page), action)
         cute.arch.sync_warp()
 
-    def expect(self, item: Int32) -> Int32:
-        barrier = self.ring.expect(item, (HALF_BOXES + self.half) * (WARP_ROWS * BOX.span))
+    def own_rows(self, rows: Int32, run: Int32) -> Int32:
+        """How many of this warp's rows lie in the runs that cover a stage's first `rows`."""
+        return (ptx.clamp(rows - self.first_row, 0, WARP_ROWS) + run - 1) & -run
+
+    def expect(self, item: Int32, rows: Int32) -> Int32:
+        barrier = self.ring.expect(item, (HALF_BOXES + self.half) * BOX.span * rows)
         cute.arch.sync_warp()
         return barrier
 
@@ -113,21 +129,29 @@ def _prefetching(tensor_map: Any, corner: tuple[Int32, ...], box: Int32) -> None
     tma.prefetch_box(tensor_map, corner)
 
 
-def _loading(target: Int32, barrier: Int32, config: Config | None = None) -> Callable[..., None]:
+def _await_predecessor(where: Boolean) -> None:
+    ptx.asm("@$0 griddepcontrol.wait;", [], cute.arch.vote_any_sync(where))
+
+
+def _loading_queries(target: Int32, barrier: Int32) -> Callable[..., None]:
     def load(tensor_map: Any, corner: tuple[Int32, ...], box: Int32) -> None:
-        if config is None:
-            return tma.load_box(tensor_map, corner, target + box * BOX.size, barrier)
-        multicast = config.cluster > 1
-        text = (
-            "{ .reg .b16 both; mov.b16 both, 3;"
-            " cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-            f"{'.multicast::cluster' * multicast}{'.L2::cache_hint' * config.evict_first}"
-            f" [$0], [$1, {ptx.registers(4, 4)}], [$2]"
-            f"{', both' * multicast}{', $3' * config.evict_first}; }}"
-        )
+        tma.load_box(tensor_map, corner, target + box * BOX.size, barrier)
+
+    return load
+
+
+def _loading_keys(
+    config: Config, target: Int32, barrier: Int32, policy: Int64
+) -> Callable[..., None]:
+    multicast, mask = (".multicast::cluster", " both,") if config.cluster > 1 else ("", "")
+    text = (
+        "{ .reg .b16 both; mov.b16 both, 3;"
+        " cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        f"{multicast}.L2::cache_hint [$0], [$1, {ptx.registers(4, 3)}], [$2],{mask} $3; }}"
+    )
+
+    def load(tensor_map: Any, corner: tuple[Int32, ...], box: Int32) -> None:
         descriptor = Int64(tensor_map.get_ptr().toint())
-        ptx.asm(
-            text, [], target + box * BOX.size, descriptor, barrier, Int64(_EVICT_FIRST), *corner
-        )
+        ptx.asm(text, [], target + box * BOX.size, descriptor, barrier, policy, *corner)
 
     return load

@@ -13,6 +13,7 @@ hands them over at once, which frees the stage for another load.
 
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 from cutlass.cute.nvgpu import warpgroup
 
@@ -20,7 +21,7 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ...common import pipeline, ptx, tma, wgmma
 from ...common.formats import ELEMENT_TYPES
-from ...common.fragments import by_rows, first_column, pack_as_operand
+from ...common.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand
 from ...common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..rows import adjust_scores, end_of_plain_keys, finish_rows, softmax_scale
 from ..work import LATENT, PARAMETERS, ROTARY, row_tile
@@ -52,11 +53,13 @@ def declare(config: Config) -> Declaration:
         parameters={
             "q_latent_map": "tensor_map",  # (column, head, token, batch)
             "q_rope_map": "tensor_map",
-            "latent_map": "tensor_map",  # (column, row, end, batch or page): see tma.clipped_rows
+            "latent_map": "tensor_map",  # (column, row, batch or page)
             "rope_map": "tensor_map",
             "query_heads": "i32",  # in the queries' maps, which may hold all rows as one token
             "query_run": "i32",  # rows in a box: a power of two up to most_run
             "key_run": "i32",
+            "key_policy": "i64",  # for L2
+            "early_blocks": "i32",  # to prefetch: 0 unless key_run is most_run and nothing is paged
             **PARAMETERS,
         },
         threads=3 * wgmma.THREADS,
@@ -82,16 +85,17 @@ def run(config: Constexpr, p: Parameters) -> None:
         ptx.asm("barrier.cluster.wait.aligned;", [])
     cute.arch.barrier()
     cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
 
     if warp < WARPS:
         cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
         Loader(config, p, shared, warp).run()
     elif warp < 2 * WARPS:
         cute.arch.setmaxregister_increase(_SCORER_REGISTERS)
+        cute.arch.griddepcontrol_wait()
         Scorer(config, p, shared, warp - WARPS).run()
     else:
         cute.arch.setmaxregister_increase(_ACCUMULATOR_REGISTERS)
+        cute.arch.griddepcontrol_wait()
         Accumulator(config, p, shared, warp - 2 * WARPS).run()
 
 
@@ -108,7 +112,7 @@ class Scorer(Traced):
         self.latent = Steps(element, TILE_KEYS, a_in_registers=True)
         self.rotary = Steps(element, TILE_KEYS)
         self.scores = self.latent.result
-        self.output = Columns(config.dtype, *_SCORER_COLUMNS, weights_in_registers=True)
+        self.output = Columns(config.dtype, *_SCORER_COLUMNS, weights_in_registers=config.defer < 0)
         self.queries = cute.make_rmem_tensor(4 * _LATENT_STEPS, Int32)
         self.softmax = Softmax(SIXTEEN_BIT_WEIGHTS)
 
@@ -124,7 +128,7 @@ class Scorer(Traced):
             key, plain_end = uniform(piece.first_key), uniform(end_of_plain_keys(p, piece))
             item += 1
             self.score(item, follows_block=False)
-            self.adjust(number, key, plain_end)
+            self.adjust(number, item, key, plain_end)
             self.softmax.begin(by_rows(self.scores), scale)
             self.softmax.rescale.fill(1.0)
             self.output.clear()
@@ -134,7 +138,7 @@ class Scorer(Traced):
                 key += TILE_KEYS
                 item += 1
                 self.score(item, follows_block=True)
-                self.adjust(number, key, plain_end)
+                self.adjust(number, item, key, plain_end)
                 self.softmax.rescale.fill(1.0)
                 if self.softmax.advance(by_rows(self.scores), scale):
                     self.output.scale(self.softmax.rescale)
@@ -145,17 +149,22 @@ class Scorer(Traced):
             blocks = shared.await_piece(number)
 
     def take_queries(self, item: Int32) -> None:
+        """Rows that do not exist become zeros."""
         shared, lane = self.shared, cute.arch.lane_idx()
+        rows = self.p.partial_rows - row_tile(self.p) * TILE_ROWS - self.warp * 16
+        kept = [-Int32((lane >> 2) + 8 * r < rows) for r in THREAD_ROWS]
         for ring in shared.loaded:
             ring.wait_full(item)
         for step in range(_LATENT_STEPS):
             words = ptx.load_matrices(shared.stage(item) + self.operand_offset(step), 4)
             for index, word in enumerate(words):
-                self.queries[4 * step + index] = word
+                self.queries[4 * step + index] = word & kept[index % 2]
         own_rows = self.warp * (16 * BOX.span) + lane * 16
         for offset in range(0, 16 * BOX.span, 32 * 16):
             source = shared.stage(item) + ROTARY_OFFSET + own_rows + offset
-            ptx.store(shared.rotary_queries + own_rows + offset, *ptx.load_vector(source, Int32, 4))
+            mask = -Int32(offset // BOX.span + (lane >> 3) < rows)
+            words = [word & mask for word in ptx.load_vector(source, Int32, 4)]
+            ptx.store(shared.rotary_queries + own_rows + offset, *words)
         ptx.fence_async_proxy()
         self.synchronize()
         self.hand_over(item)
@@ -167,13 +176,20 @@ class Scorer(Traced):
         rotary_queries = self.rotary.shared_a(shared.rotary_queries, BOX, 1)[None, 0, None, 0]
         keys = self.latent.shared_b(shared.stage(item), STAGE, 1)[None, 0, None, 0]
         is_owed: Any = True if follows_block else None
+        defer = self.config.defer if follows_block else -1
         for step in range(_STEPS + 1):
             if is_owed is not None and step == self.config.delay:
                 self.hand_over(item - 1, is_owed)
                 is_owed = None
+            if step == 0 and defer == 0:
+                self.output.start(shared.stage(item - 1))
+            if step == 16 and defer == 0:
+                wgmma.commit()
+                wgmma.wait(1)
+                self.release(item - 1)
             if step in (0, _LATENT_STEPS // 2):
                 ring = shared.loaded[step > 0]
-                if is_owed is not None:
+                if is_owed is not None and self.config.eager:
                     is_full = ring.is_full(item)
                     self.hand_over(item - 1, ~is_full & is_owed)
                     is_owed = is_full & is_owed
@@ -188,25 +204,43 @@ class Scorer(Traced):
         wgmma.wait(0)
 
     @cute.jit
-    def adjust(self, number: Int32, key: Int32, plain_end: Int32) -> None:
+    def adjust(self, number: Int32, item: Int32, key: Int32, plain_end: Int32) -> None:
         if key + TILE_KEYS > plain_end:
             piece = self.shared.read_piece(number)
             adjust_scores(self.p, piece, self.row(), key, by_rows(self.scores))
+            self.clear_unused_keys(item, piece.length - key)
+
+    @cute.jit
+    def clear_unused_keys(self, item: Int32, used: Int32) -> None:
+        """Their weights are zero, but they may be NaN."""
+        if used < TILE_KEYS:
+            self.synchronize()
+            own_boxes = self.shared.stage(item) + self.warp * (2 * BOX.size)
+            first = used * BOX.span + cute.arch.lane_idx() * 16
+            for byte in cutlass.range(first, BOX.size, 32 * 16, unroll=1):
+                ptx.store(own_boxes + byte, *[Int32(0)] * 4)
+                ptx.store(own_boxes + BOX.size + byte, *[Int32(0)] * 4)
+            cute.arch.sync_warp()
+            ptx.fence_async_proxy()
 
     def apply_weights(self, item: Int32) -> None:
         shared, rescale = self.shared, self.softmax.rescale
         words = cute.make_rmem_tensor(TILE_KEYS // 4, Int32)
         pack_as_operand(self.config.dtype, by_rows(self.scores), words)
         self.synchronize()  # no warp still reads the rotary keys
-        self.output.start(shared.stage(item), words)
+        if self.config.defer < 0:
+            self.output.start(shared.stage(item), words)
         for step in range(TILE_KEYS // 16):
             address = shared.stage(item) + ROTARY_OFFSET + self.operand_offset(step)
             ptx.store_matrices(address, [words[4 * step + i] for i in range(4)])
         address = shared.rescales(item, _row_in_tile(self.warp))
         ptx.store(address, rescale[0], rescale[1], where=first_column() == 0)
+        if self.config.defer >= 0:
+            ptx.fence_async_proxy()
         cute.arch.sync_warp()
-        wgmma.wait(0)
-        self.release(item)
+        if self.config.defer < 0:
+            wgmma.wait(0)
+            self.release(item)
 
     def finish(self, number: Int32, item: Int32) -> None:
         piece = self.shared.read_piece(number)
@@ -215,6 +249,10 @@ class Scorer(Traced):
         ptx.store(address, *factors, where=first_column() == 0)
         cute.arch.sync_warp()
         self.hand_over(item)
+        if self.config.defer >= 0:
+            self.output.start(self.shared.stage(item))
+            wgmma.wait(0)
+            self.release(item)
         self.output.store(self.p, piece, self.row(), factors)
 
     def hand_over(self, item: Int32, where: Boolean | bool = True) -> None:
@@ -271,7 +309,8 @@ class Accumulator(Traced):
             blocks = shared.await_piece(number)
 
     def add_block(self, item: Int32) -> None:
-        ptx.fence_async_proxy()  # for the weights; in the scorer it would delay the next scores
+        if self.config.defer < 0:
+            ptx.fence_async_proxy()
         for columns in self.output:
             columns.start(self.shared.stage(item))
         for half in HALVES:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from .._catalog import Kernel
 from .._errors import Unsupported
-from .._plan import Address, Argument, Scalar, TensorMap
+from .._plan import Argument, Scalar, TensorMap
 from .arguments import strided
 from .builder import PlanBuilder, View, ceil_div
-from .decode_division import Workload, plan_combine, plan_division
+from .decode_division import Division, Workload, plan_combine, plan_division
+from .items import DTYPE_CODES
 
 LATENT, ROTARY = 512, 64
 _BOX_COLUMNS = 64
@@ -16,6 +17,10 @@ _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 # In keys: the time that a piece takes besides its keys, and the shortest that is worth a combine.
 _PIECE_COST = 128
 _LEAST_STRETCH, _LEAST_STRETCH_PER_ROW = 64, 4
+# What createpolicy returns for all of a load's lines.
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+_EARLY_BLOCKS = 3
+_LEAST_QUERY_RUN = 4  # rows in a box: fewer need many loads, and more need many zeros
 
 
 class LatentProblem(NamedTuple):
@@ -57,10 +62,11 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     tile_rows, tile_keys = (schedule.kernel.size(name) for name in ("tile_rows", "tile_keys"))
     row_tiles = ceil_div(problem.rows, tile_rows)
     least_stretch = max(_LEAST_STRETCH, _LEAST_STRETCH_PER_ROW * min(problem.rows, tile_rows))
+    parts = max(builder.device.multiprocessors * schedule.resident_blocks // row_tiles, 1)
     work = Workload(
         most_blocks=ceil_div(problem.capacity, tile_keys),
         is_uniform=problem.cache_seqlens is None,
-        parts=max(builder.device.multiprocessors * schedule.resident_blocks // row_tiles, 1),
+        parts=parts,
         splits=problem.splits,
         piece_cost=_PIECE_COST // tile_keys,
         least_stretch=ceil_div(least_stretch, tile_keys),
@@ -83,8 +89,28 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         "causal": int(problem.causal),
         "scale": Scalar("scale"),
     }
+    if builder.device.arch == "sm_90":
+        is_streamed = row_tiles == schedule.cluster and division.most_pieces > 1
+        arguments["key_policy"] = _EVICT_FIRST if is_streamed else _EVICT_NORMAL
     builder.launch(schedule.kernel, division.parts * row_tiles, arguments, schedule.cluster)
-    plan_combine(builder, division, problem.out, problem.lse)
+    if division.splits:
+        plan_combine(builder, division, problem.out, problem.lse)
+    elif division.most_pieces > 1:
+        _combine_free_cuts(builder, problem, division)
+
+
+def _combine_free_cuts(builder: PlanBuilder, problem: LatentProblem, division: Division) -> None:
+    kernel = builder.kernel("mla_combine")
+    arguments = {
+        **division.arguments,
+        **strided("out", problem.out, "batch", "row", "head"),
+        **strided("lse", problem.lse, "batch", "head", "row"),
+        "out_dtype": DTYPE_CODES[problem.out.dtype],
+        "heads": problem.out.shape[2],
+        "records": division.records,
+    }
+    grid = (ceil_div(problem.rows, kernel.size("block_rows")), division.parts - 1, 1)
+    builder.launch(kernel, grid, arguments)
 
 
 def _ampere(builder: PlanBuilder, problem: LatentProblem) -> _Schedule:
@@ -123,18 +149,23 @@ def _hopper(builder: PlanBuilder, problem: LatentProblem) -> _Schedule:
     queries = [problem.q_latent, problem.q_rope]
     if all(map(_has_even_rows, queries)):
         queries = [_as_one_token(view) for view in queries]
+        query_run = max(math.gcd(query_run, problem.rows), _LEAST_QUERY_RUN)
     else:
         query_run = math.gcd(query_run, problem.out.shape[2])
     if problem.page_table is not None:
         key_run = math.gcd(key_run, problem.latent_cache.shape[1])
+    caches = [problem.latent_cache, problem.rope_cache]
+    if not problem.capacity:  # nothing is read, but a map needs an array
+        caches = [q._replace(shape=(1, 1, q.shape[3]), strides=(0, 0, 1)) for q in queries]
     arguments: dict[str, Argument] = {
-        "q_latent_map": _query_map(queries[0], query_run),
-        "q_rope_map": _query_map(queries[1], query_run),
-        "latent_map": _cache_map(problem, problem.latent_cache, key_run),
-        "rope_map": _cache_map(problem, problem.rope_cache, key_run),
+        "q_latent_map": _row_map(queries[0], query_run),
+        "q_rope_map": _row_map(queries[1], query_run),
+        "latent_map": _row_map(caches[0], key_run),
+        "rope_map": _row_map(caches[1], key_run),
         "query_heads": queries[0].shape[2],
         "query_run": query_run,
         "key_run": key_run,
+        "early_blocks": 0 if problem.cache_seqlens or problem.page_table else _EARLY_BLOCKS,
     }
     return _Schedule(kernel, arguments, 1, cluster)
 
@@ -151,31 +182,14 @@ def _as_one_token(queries: View) -> View:
     return queries._replace(shape=(batch, 1, tokens * heads, width), strides=strides)
 
 
-def _query_map(queries: View, box_rows: int) -> TensorMap:
-    size = queries.item_bytes
+def _row_map(view: View, box_rows: int) -> TensorMap:
+    """Its boxes run along the last axis but one."""
+    size = view.item_bytes
     return TensorMap(
-        queries.address,
+        view.address,
         size,
-        dims=queries.shape[::-1],
-        strides=tuple(stride * size for stride in queries.strides[2::-1]),
-        box=(_BOX_COLUMNS, box_rows, 1, 1),
-        swizzle=_BOX_COLUMNS * size,
-    )
-
-
-def _cache_map(problem: LatentProblem, cache: View, box_rows: int) -> TensorMap:
-    """With the two row axes that let a box stop at any row (kernels/common/tma.py)."""
-    pages, rows, width = cache.shape
-    size = cache.item_bytes
-    page_stride, row_stride = (stride * size for stride in cache.strides[:2])
-    base = Address(cache.address.buffer, cache.address.offset - box_rows * row_stride)
-    if not problem.capacity:  # nothing is read, but a map needs an address
-        base, pages, page_stride, row_stride = problem.q_latent.address, 1, 0, 0
-    return TensorMap(
-        base,
-        size,
-        dims=(width, box_rows, rows + 1, pages),
-        strides=(row_stride, row_stride, page_stride),
-        box=(_BOX_COLUMNS, box_rows, 1, 1),
+        dims=view.shape[::-1],
+        strides=tuple(stride * size for stride in view.strides[-2::-1]),
+        box=(_BOX_COLUMNS, box_rows, 1, 1)[: len(view.shape)],
         swizzle=_BOX_COLUMNS * size,
     )
