@@ -4,10 +4,12 @@ Arrays of one name have the same axes in every function, so there is one table. 
 symbolic: nothing here compares them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ._dtypes import dtype_name
 from ._errors import InvalidArgument
+from ._planning.options import output_dtype
 
 Axes: TypeAlias = tuple[str, ...]
 Shapes: TypeAlias = Mapping[str, Sequence[Any]]
@@ -34,16 +36,34 @@ def axes_of(function: str, shapes: Shapes) -> dict[str, Axes]:
     return {GRADIENT + name: axes for name, axes in table.items()} | table
 
 
-def shape_of(name: str, function: str, shapes: Shapes) -> tuple[Any, ...]:
-    """A result's shape: each axis is as long as in the first array that has it."""
+def describe_result(
+    name: str,
+    function: str,
+    arrays: Mapping[str, Any],
+    options: Mapping[str, Any],
+    maximum: Callable[[Any, Any], Any] = max,
+) -> tuple[tuple[Any, ...], str]:
+    """A result's shape and dtype. Each axis is as long as in the first array that has it."""
+    shapes = {given: array.shape for given, array in arrays.items()}
     axes = axes_of(function, shapes)
-    if (source := name.removeprefix(GRADIENT)) in shapes:
-        return tuple(shapes[source])
+    if (source := name.removeprefix(GRADIENT)) in arrays:
+        return tuple(shapes[source]), dtype_name(arrays[source].dtype)
     sizes: dict[str, Any] = {}
     for given, shape in shapes.items():
         if given not in BROADCAST:
             sizes = dict(zip(axes[given], shape, strict=True)) | sizes
-    return tuple(sizes[axis] for axis in axes[name])
+    dtype = (
+        "float32" if name == "lse" else output_dtype(dtype_name(next(iter(arrays.values())).dtype))
+    )
+    if function == "nsa_select_blocks":
+        sizes["slots"], dtype = options["num_blocks"], "int32"
+    elif function == "nsa_mean_pool":
+        length, stride = options["compress_length"], options["compress_stride"]
+        if "tokens" in sizes:
+            sizes["compressed"] = sizes["tokens"] // stride
+        else:
+            sizes["compressed"] = maximum(sizes["seqlen"] + stride - length, 0) // stride
+    return tuple(sizes[axis] for axis in axes[name]), dtype
 
 
 def _table(function: str, shapes: Shapes) -> dict[str, Axes]:
@@ -61,7 +81,9 @@ def _table(function: str, shapes: Shapes) -> dict[str, Axes]:
         keys = cache
     out, lse = (*rows, HEADS, "value_dim"), (*rows[:-1], HEADS, rows[-1])
     per_sequence = ("seqused_q", "seqused_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad")
-    return {
+    offsets = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_compressed")
+    compressed = (*rows[:-1], "compressed")
+    table = {
         "q": (*rows, HEADS, "dim"),
         "k": (*keys, KV_HEADS, "dim"),
         "v": (*keys, KV_HEADS, "value_dim"),
@@ -79,9 +101,19 @@ def _table(function: str, shapes: Shapes) -> dict[str, Axes]:
         "sinks": (HEADS,),
         **dict.fromkeys(("q_scale", "k_scale", "v_scale"), (sequence, KV_HEADS)),
         **dict.fromkeys((*per_sequence, "offsets"), (sequence,)),
-        **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), ("sequences + 1",)),
+        **dict.fromkeys(offsets, ("sequences + 1",)),
         "page_table": (cache_row, "max_pages"),
         **dict.fromkeys(("cos", "sin"), ("positions", "pairs")),
         "block_indices": (*rows, KV_HEADS, "slots"),
         "block_counts": (*rows, KV_HEADS),
+        "gates": (*rows, HEADS, "branches"),
+        "k_compressed": (*compressed, KV_HEADS, "dim"),
+        "v_compressed": (*compressed, KV_HEADS, "value_dim"),
+        "k_window": (*keys, KV_HEADS, "dim"),
+        "v_window": (*keys, KV_HEADS, "value_dim"),
     }
+    if function == "nsa_mean_pool":
+        table["out"] = (*compressed, HEADS, "value_dim")
+    elif function == "nsa_select_blocks":
+        table["out"] = table["block_indices"]
+    return table

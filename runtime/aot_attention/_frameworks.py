@@ -22,6 +22,10 @@ _LEGACY_STREAM, _NO_ORDERING = 1, -1  # as __dlpack__ names them
 _ARRAY, _NUMBER, _VIEW, _DELEGATE = range(4)  # Producer::Role in runtime/native/arrays.h
 
 
+class GradientRefused(Unsupported):
+    """The torch adapter catches this, and goes through autograd."""
+
+
 class Allocator(NamedTuple):
     """How to make one result, or the workspace, for every call with one signature."""
 
@@ -139,9 +143,10 @@ class _Torch(Framework):
     def check_gradient(self, name: str) -> None:
         """Called for a tensor that requires grad."""
         if self._torch.is_grad_enabled():
-            raise Unsupported(
-                f"{name} requires grad, and this function has no backward pass yet. Call it under "
-                f"torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
+            raise GradientRefused(
+                f"{name} requires grad, and this function records none: use the one of the same "
+                "name in aot_attention.torch. For inference, call it under torch.no_grad(), or "
+                f"pass {name}.detach()."
             )
 
     def check_sign(self, name: str, array: Any) -> None:

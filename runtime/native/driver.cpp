@@ -74,6 +74,7 @@ Driver start_driver() {
   BIND(cuTensorMapEncodeTiled);
   BIND(cuLaunchKernelEx);
   BIND(cuMemsetD8Async);
+  BIND(cuMemcpyDtoDAsync_v2);
   BIND(cuStreamIsCapturing);
   BIND(cuThreadExchangeStreamCaptureMode);
 #undef BIND

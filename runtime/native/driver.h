@@ -54,6 +54,7 @@ struct Driver {
                                    int swizzle, int l2_promotion, int fill);
   Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**);
   Status (*cuMemsetD8Async)(uint64_t, unsigned char, size_t, Handle);
+  Status (*cuMemcpyDtoDAsync_v2)(uint64_t, uint64_t, size_t, Handle);
   Status (*cuStreamIsCapturing)(Handle, int*);
   Status (*cuThreadExchangeStreamCaptureMode)(int*);
 };

@@ -89,7 +89,14 @@ void launch(const XLA_FFI_CallFrame& frame, int device, Handle stream) {
   for (int64_t i = 0; i < count; ++i) {
     void* buffer = i < operands ? frame.args.args[i] : frame.rets.rets[i - operands];
     auto [slot, bytes] = call->buffers[i];
-    addresses[slot] = checked_address(*static_cast<XLA_FFI_Buffer*>(buffer), bytes, i);
+    uint64_t address = checked_address(*static_cast<XLA_FFI_Buffer*>(buffer), bytes, i);
+    // A result that aliases an operand. XLA may part the two, as JAX 0.11 does in a loop that
+    // stacks the results.
+    if (bytes && addresses[slot] && addresses[slot] != address) {
+      ContextScope scope(device);
+      check(driver().cuMemcpyDtoDAsync_v2(address, addresses[slot], bytes, stream), "copy a cache");
+    }
+    addresses[slot] = address;
   }
   call->program.run(addresses, call->scalars.data(), stream);
 }

@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
 
 def listed(results):
-    return list(results) if isinstance(results, tuple) else [results]
+    return [r for r in results if r is not None] if isinstance(results, tuple) else [results]
 
 
 def _case(function, **arguments):
@@ -55,6 +55,9 @@ _PACKED = {"q": half(30, 4, 64), "k": half(45, 2, 64), "v": half(45, 2, 64)}
 _PAGES = {"k_cache": half(6, 16, 2, 64), "v_cache": half(6, 16, 2, 64)}
 _TABLE = np.array([[4, 1, 3], [0, 5, 2]], np.int32)
 _TABLES = {"cos": single(50, 16), "sin": single(50, 16)}
+_LONG = {"q": half(1, 70, 4, 64), "k": half(1, 70, 2, 64), "v": half(1, 70, 2, 64)}
+_COMPRESSED = {"q": _LONG["q"], "k_compressed": half(1, 3, 2, 64)}
+_CHOICE = {"block_size": 16, "num_blocks": 4}
 
 CASES = {
     "plain": _case("attention", **_BATCHED),
@@ -93,5 +96,16 @@ CASES = {
     "selected": _case(
         "selected_attention", **_BATCHED, block_size=16, return_lse=True,
         block_indices=RNG.integers(0, 3, (2, 20, 2, 2), np.int32),
+    ),
+    "nsa": _case("nsa.attention", **_LONG, gates=half(1, 70, 4, 3), window_size=8, **_CHOICE),
+    "pool": _case("nsa.mean_pool", x=_LONG["k"]),
+    "packed_pool": _case("nsa.mean_pool", x=_LONG["k"][0], cu_seqlens=offsets(33, 37)),
+    "compressed": _case(
+        "nsa.compressed_attention", **_COMPRESSED, v_compressed=half(1, 3, 2, 64), return_lse=True
+    ),
+    "select": _case("nsa.select_blocks", **_COMPRESSED, lse=single(1, 4, 70) + 3, **_CHOICE),
+    "backward": _case(
+        "attention_backward", grad_out=half(2, 20, 4, 64), **_BATCHED, out=half(2, 20, 4, 64),
+        lse=single(2, 4, 20) + 6, sinks=single(4), deterministic=True,
     ),
 }  # fmt: skip

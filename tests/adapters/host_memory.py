@@ -11,6 +11,7 @@ import numpy as np
 
 from aot_attention import DeviceArray, _call, _native
 from aot_attention._dtypes import PACKED, dtype_name
+from aot_attention._frameworks import Interceptor, describe_type
 from ptx_emulator.host_compiler import build_library
 
 _XLA_ITEM_BYTES = {1: 1, 6: 1, 20: 1, 10: 2, 16: 2, 4: 4, 11: 4}  # by XLA_FFI_DataType
@@ -60,8 +61,6 @@ class _MappedTensor:
 def torch_on_stand_in(driver):
     import torch
 
-    from aot_attention._frameworks import describe_type
-
     def mapped(name, value, mappings):
         if not isinstance(value, torch.Tensor):
             return value
@@ -75,14 +74,14 @@ def torch_on_stand_in(driver):
         return result.tensor
 
     def run(operation, arrays, options, scalars, stream):
-        if not isinstance(arrays[0], torch.Tensor) or stream is not None:
+        if not isinstance(arrays[0], torch.Tensor) or isinstance(stream, Interceptor):
             return _call.run(operation, arrays, options, scalars, stream)
         mappings = Mappings(driver.memory)
         try:
             given = tuple(
                 mapped(*pair, mappings) for pair in zip(operation.arrays, arrays, strict=True)
             )
-            results = _call.run(operation, given, options, scalars, None)
+            results = _call.run(operation, given, options, scalars, stream)
         finally:
             mappings.clear()
         return tuple(map(tensor, results)) if isinstance(results, tuple) else tensor(results)

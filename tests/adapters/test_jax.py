@@ -62,6 +62,23 @@ def test_append_leaves_its_argument_unless_it_is_donated():
     assert append(*caches, **arrays)[0].unsafe_buffer_pointer() == address
 
 
+def test_append_keeps_the_cache_when_xla_drops_the_aliasing(monkeypatch):
+    real = jax.ffi.ffi_call
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *args, input_output_aliases: real(*args))
+    case = CASES["append"]
+    case = case._replace(arguments={**case.arguments, "k_scale": 3.0})  # traced anew
+    case.assert_as_the_plain_api(adapter.append_kv(**case.arguments), np.asarray)
+
+
+def test_a_scan_over_layers_updates_stacked_caches():
+    case = CASES["append"]
+    layers = {name: np.stack([array, array[::-1]]) for name, array in case.arrays().items()}
+    results = jax.lax.map(lambda layer: adapter.append_kv(**layer), layers)
+    for i in range(2):
+        expected = adapter.append_kv(**{name: array[i] for name, array in layers.items()})
+        close(tuple(result[i] for result in results), expected, tolerance=0)
+
+
 def test_empty_arrays():
     q, k = jnp.ones((2, 3, 2, 64), "bfloat16"), jnp.ones((2, 0, 2, 64), "bfloat16")
     assert adapter.attention(k, q, q).shape == k.shape

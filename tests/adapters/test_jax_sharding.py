@@ -81,6 +81,17 @@ def test_sequences_that_append_to_one_pool_are_not_divided(mesh):
     case.assert_as_the_plain_api(adapter.append_kv(**arrays, **case.options()), np.asarray)
 
 
+def test_a_sharding_that_only_a_constraint_gives():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
+    host = CASES["plain"].arrays()
+
+    def call(arrays):
+        sharded = jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, P("data")))
+        return adapter.attention(**sharded)
+
+    close(jax.jit(call)(host), reference.attention(**host))
+
+
 def test_shard_map(mesh):
     host = {**CASES["plain"].arrays(), "bias": single(20, 37)}
     specs = {**dict.fromkeys("qkv", BOTH), "bias": P()}

@@ -19,11 +19,6 @@ from .calls import CASES, listed
 from .tensors import close, random, to_numpy, to_torch
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_each_function_gives_the_plain_apis_bits_eagerly_and_compiled(device, name):
     case = CASES[name]
@@ -40,7 +35,7 @@ def test_each_function_gives_the_plain_apis_bits_eagerly_and_compiled(device, na
 @pytest.mark.parametrize("name", CASES)
 def test_opcheck(device, name):
     case = CASES[name]
-    operator = OPERATORS[case.function]
+    operator = OPERATORS[case.function.replace(".", "_")]
     arguments = {**case.arrays(partial(to_torch, device=device)), **case.options()}
     flat = operator.flatten(operator.schema.bind((), arguments))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
@@ -54,6 +49,28 @@ def test_eager_inference_skips_the_operator(device, monkeypatch):
     expected = adapter.attention(q, q, q)
     with torch.no_grad():
         assert adapter.attention(q.requires_grad_(), q, v=q).equal(expected)
+
+
+def test_autograd_sees_an_eager_write(device):
+    x, weight = random(device, 2, 4, 2, 64), random(device, 1).requires_grad_()
+    lengths = torch.zeros(2, dtype=torch.int32, device=device)
+    for write in (
+        lambda saved: adapter.attention(x, x, x, out=saved),
+        lambda saved: adapter.append_kv(x, x, x.clone(), saved, cache_seqlens=lengths),
+    ):
+        saved = x.clone()
+        loss = (weight * saved).sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():
+            write(x.clone())
+
+
+def test_vmap(device):
+    q = random(device, 3, 1, 5, 2, 64)
+    out = torch.vmap(lambda x: adapter.attention(x, x, x))(q)
+    assert out[:, 0].equal(adapter.attention(*[q[:, 0]] * 3))
 
 
 def test_one_graph_serves_every_length_and_batch(device):
@@ -134,10 +151,11 @@ def test_what_an_operator_cannot_do_is_refused(device):
         (InvalidArgument, "out must be torch.bfloat16", {"out": q.detach().float()}),
         (InvalidArgument, "sinks must be a tensor", {"sinks": [1.0]}),
         (InvalidArgument, "softcap must be None or above zero", {"softcap": -1.0}),
-        (TypeError, "unknown or repeated argument casual", {"casual": True}),
     ]:
         with pytest.raises(error, match=message):
             adapter.attention(q, q, q, **options)
+    with pytest.raises(TypeError, match="unknown or repeated argument casual"):
+        adapter.attention(torch.nn.Parameter(q), q, q, casual=True)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(Unsupported, match="tangent"):
         adapter.attention(torch.autograd.forward_ad.make_dual(q.detach(), q.detach()), q, q)
 

@@ -15,9 +15,13 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   static std::mutex mutex;  // each CPU device has a thread
   std::lock_guard lock(mutex);
   XLA_FFI_Api api = *frame->api;
-  api.XLA_FFI_Stream_Get = [](auto* args) -> XLA_FFI_Error* { return args->stream = nullptr, nullptr; };
+  api.XLA_FFI_Stream_Get = [](auto* args) -> XLA_FFI_Error* {
+    args->stream = nullptr;
+    return nullptr;
+  };
   api.XLA_FFI_DeviceOrdinal_Get = [](auto* args) -> XLA_FFI_Error* {
-    return args->device_ordinal = 0, nullptr;
+    args->device_ordinal = 0;
+    return nullptr;
   };
 
   const int64_t operands = frame->args.size, count = operands + frame->rets.size;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aot_attention
-from aot_attention import InvalidArgument, Unsupported, reference
+from aot_attention import InvalidArgument, reference
 
 pytestmark = pytest.mark.gpu
 
@@ -110,10 +110,8 @@ def test_cupy_takes_a_device_array(cupy, host):
     np.testing.assert_array_equal(cupy.from_dlpack(aot_attention.to_device(host)).get(), host)
 
 
-def test_jax_arrays_are_refused_with_a_way_out(cupy, host, monkeypatch):
+def test_cupy_takes_a_jax_array(cupy, host, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     arrays = [jax.device_put(x) for x in host]
-    with pytest.raises(Unsupported, match=r"JAX arrays.*from_dlpack"):
-        aot_attention.attention(*arrays)
     assert_right(aot_attention.attention(*map(cupy.from_dlpack, arrays)).get(), *host)

@@ -10,7 +10,7 @@ import pytest
 from probing import zeros
 
 import aot_attention
-from aot_attention import DeviceArray, InvalidArgument, Unsupported, _native, view
+from aot_attention import DeviceArray, InvalidArgument, _native, view
 from aot_attention._dtypes import PACKED
 
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -107,8 +107,8 @@ def test_torch_tensors_off_the_gpu_are_refused():
 
 
 def test_a_jax_array_anywhere_takes_the_call_over(probe):
-    jax_array = type("ArrayImpl", (), {"__module__": "jaxlib._jax"})()
-    with pytest.raises(Unsupported, match="probe does not take JAX arrays"):
+    jax_array = pytest.importorskip("jax").ShapeDtypeStruct((8,), "float32")
+    with pytest.raises(InvalidArgument, match=r"beside JAX arrays, \w+ must be a JAX or NumPy"):
         probe(zeros(8), y=jax_array)
 
 

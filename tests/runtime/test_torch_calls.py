@@ -127,7 +127,7 @@ def test_a_gradient_is_never_dropped_silently():
     q, k, v = operands()
     weight = torch.nn.Parameter(k.clone())
     for _ in range(2):
-        with pytest.raises(Unsupported, match=r"k requires grad.*torch\.no_grad.*detach"):
+        with pytest.raises(Unsupported, match=r"k requires grad.*aot_attention\.torch.*detach"):
             aot_attention.attention(q, weight, v)
         with torch.no_grad():
             assert_right(aot_attention.attention(q, weight, v), q, k, v)

@@ -3,6 +3,7 @@
 See docs/jax.md.
 """
 
+from .._api import backward as _backward
 from .._api import cache as _cache
 from .._api import decode as _decode
 from .._api import forward as _forward
@@ -10,6 +11,7 @@ from .._api import merge as _merge
 from .._api import mla as _mla
 from .._api import rotary as _rotary
 from .._api import sparse as _sparse
+from . import nsa
 from ._calls import through_xla as _through_xla
 from ._dot_product import dot_product_attention
 
@@ -17,16 +19,21 @@ __all__ = [
     "append_kv",
     "apply_rotary",
     "attention",
+    "attention_backward",
     "attention_varlen",
+    "attention_varlen_backward",
     "attention_with_kvcache",
     "dot_product_attention",
     "merge_states",
     "mla_decode",
+    "nsa",
     "selected_attention",
 ]
 
 attention = _through_xla(_forward.attention)
 attention_varlen = _through_xla(_forward.attention_varlen)
+attention_backward = _through_xla(_backward.attention_backward)
+attention_varlen_backward = _through_xla(_backward.attention_varlen_backward)
 attention_with_kvcache = _through_xla(_decode.attention_with_kvcache)
 append_kv = _through_xla(_cache.append_kv)
 apply_rotary = _through_xla(_rotary.apply_rotary)

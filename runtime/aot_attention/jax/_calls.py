@@ -15,7 +15,6 @@ from ._ffi import Arrays, Static, planned_device
 from ._gradients import launch_differentiable
 from ._sharding import explicit_mesh, map_over_shards, varying_alike
 
-_DESTINATIONS = ("out", "lse", "workspace")
 _Parameters = ParamSpec("_Parameters")
 
 
@@ -71,7 +70,7 @@ def run(
 
 
 def _array(operation: Operation, name: str, array: Any) -> Any:
-    if name in _DESTINATIONS and name in operation.written:
+    if name in operation.written and not name.endswith("_cache"):
         raise Unsupported(f"JAX arrays are immutable, and XLA allocates: leave out {name}=")
     if not isinstance(array, jax.Array | np.ndarray) and "jax" not in type(array).__module__:
         raise InvalidArgument(

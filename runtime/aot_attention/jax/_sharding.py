@@ -8,6 +8,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .._errors import Unsupported
 from ._division import Division, divide
 from ._ffi import Arrays, Static, launch
 
@@ -28,7 +29,9 @@ def launch_in_place(static: Static, arrays: Arrays) -> Arrays:
     def partition(mesh: Any, operands: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
         shardings = dict(zip(division.arrays, (o.sharding for o in operands), strict=True))
         if mesh.empty:
-            raise NotImplementedError("aot_attention needs arrays sharded over a named mesh")
+            raise Unsupported(
+                "the arrays' shardings name no mesh: make the call under jax.set_mesh"
+            )
         placement = _place(division, shardings, mesh)
 
         def shard(*given: Any) -> tuple[Any, ...]:

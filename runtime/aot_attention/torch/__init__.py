@@ -3,11 +3,14 @@
 Importing this module defines the operators `torch.ops.aot_attention`. See docs/torch.md.
 """
 
+from . import nsa
 from ._functions import (
     append_kv,
     apply_rotary,
     attention,
+    attention_backward,
     attention_varlen,
+    attention_varlen_backward,
     attention_with_kvcache,
     merge_states,
     mla_decode,
@@ -19,10 +22,13 @@ __all__ = [
     "append_kv",
     "apply_rotary",
     "attention",
+    "attention_backward",
     "attention_varlen",
+    "attention_varlen_backward",
     "attention_with_kvcache",
     "merge_states",
     "mla_decode",
+    "nsa",
     "scaled_dot_product_attention",
     "selected_attention",
 ]

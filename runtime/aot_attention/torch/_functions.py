@@ -1,15 +1,18 @@
 """Each public function, as a direct call in eager inference and as an operator otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec
 
 import torch
 from torch.autograd import forward_ad
 
-from .._api import cache, decode, forward, merge, mla, rotary, sparse
+from .._api import backward, cache, decode, forward, merge, mla, rotary, sparse
+from .._errors import Error
+from .._frameworks import GradientRefused
 from .._plan import Operation
 from .._planning.append import APPEND_KV
+from .._planning.backward import ATTENTION_BACKWARD, ATTENTION_VARLEN_BACKWARD
 from .._planning.decode import ATTENTION_WITH_KVCACHE
 from .._planning.forward import ATTENTION, ATTENTION_VARLEN
 from .._planning.merge import MERGE_STATES
@@ -21,45 +24,66 @@ from ._operator import Operator
 
 _Parameters = ParamSpec("_Parameters")
 _Tensor = torch.Tensor
-_is_compiling = torch.compiler.is_compiling
-_is_grad_enabled = torch.is_grad_enabled
-_any_requires_grad = torch._C._any_requires_grad
+_is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
-def _adapt(
-    function: Callable[_Parameters, Any], operation: Operation, *results: str
+def _mark_written(arrays: Iterable[Any]) -> None:
+    """So that autograd refuses a backward pass that saved their old values."""
+    torch._C._increment_version([array for array in arrays if isinstance(array, _Tensor)])
+
+
+def adapt(
+    function: Callable[_Parameters, Any], operation: Operation, *result_names: str
 ) -> Callable[_Parameters, Any]:
-    operator = Operator(function, operation, results)
-    if results:
+    operator = Operator(function, operation, result_names)
+    if result_names:
         register_gradient(operator)
-    first = operation.arrays[0]
+    first = operator.schema.positional[0]
+    returns_new, written = bool(result_names), frozenset(operator.destinations)
 
     @wraps(function)
     def adapted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        tensor: Any = args[0] if args else kwargs.get(first)
         if (
             _is_compiling()
-            or type(tensor := args[0] if args else kwargs.get(first)) is not _Tensor
-            or tensor.is_meta
-            or (_is_grad_enabled() and _any_requires_grad(*args, **kwargs))
+            or type(tensor) is not _Tensor
             or _dispatch_modes()
             or _is_transformed()
             or _is_jit_tracing()
             or forward_ad._current_level >= 0
         ):
             return operator.call(args, kwargs)
-        return function(*args, **kwargs)
+        try:  # the direct path looks at every tensor anyway, and refuses before it launches
+            results = function(*args, **kwargs)
+        except Error as error:
+            if not isinstance(error, GradientRefused) and not tensor.is_meta:
+                raise
+        else:
+            if not returns_new:
+                _mark_written(results)
+            elif kwargs and not written.isdisjoint(kwargs):
+                _mark_written([kwargs.get(name) for name in written])
+            return results
+        return operator.call(args, kwargs)
 
     return adapted
 
 
-attention = _adapt(forward.attention, ATTENTION, "out", "lse")
-attention_varlen = _adapt(forward.attention_varlen, ATTENTION_VARLEN, "out", "lse")
-attention_with_kvcache = _adapt(decode.attention_with_kvcache, ATTENTION_WITH_KVCACHE, "out", "lse")
-append_kv = _adapt(cache.append_kv, APPEND_KV)
-apply_rotary = _adapt(rotary.apply_rotary, APPLY_ROTARY, "out")
-merge_states = _adapt(merge.merge_states, MERGE_STATES, "out", "lse")
-mla_decode = _adapt(mla.mla_decode, MLA_DECODE, "out", "lse")
-selected_attention = _adapt(sparse.selected_attention, SELECTED_ATTENTION, "out", "lse")
+attention = adapt(forward.attention, ATTENTION, "out", "lse")
+attention_varlen = adapt(forward.attention_varlen, ATTENTION_VARLEN, "out", "lse")
+attention_with_kvcache = adapt(decode.attention_with_kvcache, ATTENTION_WITH_KVCACHE, "out", "lse")
+append_kv = adapt(cache.append_kv, APPEND_KV)
+apply_rotary = adapt(rotary.apply_rotary, APPLY_ROTARY, "out")
+merge_states = adapt(merge.merge_states, MERGE_STATES, "out", "lse")
+mla_decode = adapt(mla.mla_decode, MLA_DECODE, "out", "lse")
+_GRADIENTS = ("grad_q", "grad_k", "grad_v", "grad_sinks")
+attention_backward = adapt(
+    backward.attention_backward, ATTENTION_BACKWARD, *_GRADIENTS, "grad_bias"
+)
+attention_varlen_backward = adapt(
+    backward.attention_varlen_backward, ATTENTION_VARLEN_BACKWARD, *_GRADIENTS
+)
+selected_attention = adapt(sparse.selected_attention, SELECTED_ATTENTION, "out", "lse")

@@ -1,13 +1,51 @@
-"""Autograd."""
+"""Autograd for the operators."""
 
 from typing import Any
 
-from .._errors import Unsupported
+import torch
+
+from .._derivatives import RULES, Request, Toolkit, check_differentiable
 from ._operator import Operator
 
 
 def register_gradient(operator: Operator) -> None:
-    def refuse(*_: Any) -> Any:
-        raise Unsupported(f"{operator.name} has no backward pass")
+    """A function with no backward pass gets one that raises, so that inference needs no no_grad."""
+    rule = RULES.get(operator.name)
+    slots = tuple(operator.schema.slots)
 
-    operator.definition.register_autograd(refuse)
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if rule is None:
+            return
+        results = dict(zip(operator.results, operator.listed(output), strict=True))
+        ctx.set_materialize_grads(False)
+        ctx.plain = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+        tensors = [
+            value if isinstance(value, torch.Tensor) and name not in rule.unread else None
+            for name, value in zip(slots, inputs, strict=True)
+        ]
+        ctx.save_for_backward(*tensors, *[results[name] for name in rule.reads])
+
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        from .. import torch as adapter
+
+        wanted = [name for name, is_so in zip(slots, ctx.needs_input_grad, strict=True) if is_so]
+        check_differentiable(operator.name, wanted)
+        assert rule is not None
+        if all(cotangent is None for cotangent in cotangents):
+            return (None,) * len(slots)
+        saved = ctx.saved_tensors
+        flat = [value if t is None else t for t, value in zip(saved, ctx.plain, strict=False)]
+        arguments = operator.schema.unflatten(flat)
+        results = dict(zip(rule.reads, saved[len(slots) :], strict=True))
+        by_result = dict(zip(operator.results, cotangents, strict=True))
+        if not arguments.get("return_lse", True):  # the graph was traced for inference
+            with_lse = getattr(adapter, operator.name)(**arguments | {"return_lse": True})
+            results["lse"], by_result["lse"] = with_lse[1], None
+        is_deterministic = torch.are_deterministic_algorithms_enabled() or (
+            operator.has_backward_kernel and flat[-1]
+        )
+        toolkit = Toolkit(adapter, torch, torch.Tensor.to, is_deterministic)
+        gradients = rule.gradients(toolkit, Request(arguments, results, by_result, wanted))
+        return tuple(gradients[name] if name in wanted else None for name in slots)
+
+    operator.definition.register_autograd(backward, setup_context=save)

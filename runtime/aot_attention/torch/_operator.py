@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from .._axes import shape_of
+from .._api.gradients import Gradients
+from .._axes import GRADIENT, describe_result
 from .._errors import InvalidArgument, Unsupported
 from .._plan import Operation
 from ._schema import Schema
 
-_DESTINATIONS = ("out", "lse")
+OPERATORS: dict[str, "Operator"] = {}  # by the operation's name
 _EAGER_ONLY = ("workspace", "stream")
-OPERATORS: dict[str, "Operator"] = {}  # by function
+_TRACED = "a call that is compiled, traced or differentiated"
 
 
 class Operator:
-    """It returns a tensor for each of `results`, an empty one for an LSE that is not wanted.
+    """It returns a tensor for each of `results`, and an empty one for each that the call lacks.
 
     With no results, it writes its arguments instead.
     """
@@ -28,9 +29,13 @@ class Operator:
         self.function, self.name, self.results = function, operation.name, results
         self.arrays = operation.arrays
         self.mutated = () if results else operation.written
-        omitted = [n for n in (*operation.written, "stream") if n not in self.mutated]
+        self.destinations = tuple(name for name in results if name in operation.written)
+        self.is_backward = GRADIENT + "q" in results
+        self.has_backward_kernel = self.name in ("attention", "attention_varlen")
+        omitted = [name for name in (*operation.written, "stream") if name not in self.mutated]
         self.schema = Schema(function, operation, omitted)
-        self.destinations = tuple(name for name in _DESTINATIONS if name in omitted)
+        if self.has_backward_kernel:
+            self.schema.slots["deterministic_backward"] = "bool"
         self.definition = torch.library.custom_op(
             f"aot_attention::{self.name}",
             lambda *flat: self._run(flat),
@@ -41,48 +46,47 @@ class Operator:
         self.op = getattr(torch.ops.aot_attention, self.name).default
         OPERATORS[self.name] = self
 
-    def flatten(self, arguments: Mapping[str, Any]) -> list[Any]:
-        return self.schema.flatten(arguments)
-
-    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], deterministic: bool = False
+    ) -> Any:
         """As the function itself. torch.compile traces this."""
         arguments = self.schema.bind(args, kwargs)
-        if not isinstance(arguments[self.arrays[0]], torch.Tensor):
+        if not isinstance(arguments[self.schema.positional[0]], torch.Tensor):
             return self.function(*args, **kwargs)
         needs_gradient = self._check(arguments)
-        returns_lse = arguments.get("return_lse", True)
+        returned = [name for name in self.results if _has_result(name, arguments)]
         if "return_lse" in arguments and (needs_gradient or arguments["lse"] is not None):
             arguments["return_lse"] = True
-        outputs = self.op(*self.flatten(arguments))
+        outputs = self.listed(self.op(*self.flatten(arguments, deterministic)))
         if self.mutated:
             return tuple([arguments[name] for name in self.mutated])
-        results = list(outputs) if len(self.results) > 1 else [outputs]
-        for i, name in enumerate(self.results):
-            if name in self.destinations and arguments[name] is not None:
-                results[i] = _copy_into(name, arguments[name], results[i])
-        return tuple(results) if returns_lse and len(results) > 1 else results[0]
+        results = {name: outputs[i] for i, name in enumerate(self.results)}
+        for name in self.destinations:
+            if arguments[name] is not None:
+                results[name] = _copy_into(name, arguments[name], results[name])
+        if self.is_backward:
+            return Gradients(**{name[len(GRADIENT) :]: results[name] for name in returned})
+        return tuple([results[name] for name in returned]) if returned[1:] else results["out"]
+
+    def flatten(self, arguments: Mapping[str, Any], deterministic: bool = False) -> list[Any]:
+        flat = self.schema.flatten(arguments)
+        return [*flat, deterministic] if self.has_backward_kernel else flat
+
+    def listed(self, outputs: Any) -> Any:
+        return [outputs] if len(self.results) == 1 else outputs
 
     def _check(self, arguments: Mapping[str, Any]) -> bool:
         """Returns whether a gradient may be asked for."""
         for name in _EAGER_ONLY:
             if arguments.get(name) is not None:
-                raise Unsupported(
-                    f"{name}= is for eager calls without gradients. Leave it out when the call is "
-                    "compiled, traced or differentiated."
-                )
+                raise Unsupported(f"{name}= is for eager calls: leave it out of {_TRACED}")
         needs_gradient = False
         for name in self.arrays:
             tensor = arguments[name]
-            if (
-                tensor is None
-                or (f"{name}_number" in self.schema.slots
-                and not isinstance(tensor, torch.Tensor))
-            ):
-                continue
             if not isinstance(tensor, torch.Tensor):
-                raise InvalidArgument(
-                    f"{name} must be a tensor in a call that is compiled, traced or differentiated"
-                )
+                if tensor is None or f"{name}_number" in self.schema.slots:
+                    continue
+                raise InvalidArgument(f"{name} must be a tensor in {_TRACED}")
             if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor)[1] is not None:
                 raise Unsupported(f"{name} has a tangent, and there is no forward-mode derivative")
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -96,34 +100,47 @@ class Operator:
 
     def _run(self, flat: Sequence[Any]) -> Any:
         with torch.no_grad():
-            results = self.function(**self.schema.unflatten(flat))
-        if self.mutated:
-            return None
-        if len(self.results) > 1 and not isinstance(results, tuple):
-            return results, results.new_empty(0, dtype=torch.float32)
-        return results
+            returned = self.function(**self.schema.unflatten(flat))
+        if len(self.results) < 2:
+            return returned if self.results else None
+        if self.is_backward:
+            results = [getattr(returned, name.removeprefix(GRADIENT)) for name in self.results]
+        else:
+            results = list(returned) if isinstance(returned, tuple) else [returned, None]
+        return tuple(_absent(flat[0]) if result is None else result for result in results)
 
     def _fake(self, flat: Sequence[Any]) -> Any:
         arguments = self.schema.unflatten(flat)
-        first, shapes = flat[0], shapes_in(arguments, self.arrays)
-        results = []
-        for name in self.results:
-            is_wanted = name != "lse" or arguments.get("return_lse", True)
-            shape = shape_of(name, self.name, shapes) if is_wanted else (0,)
-            dtype = torch.bfloat16 if first.dtype == torch.float8_e4m3fn else first.dtype
-            results.append(first.new_empty(shape, dtype=torch.float32 if name == "lse" else dtype))
-        return tuple(results) if len(results) > 1 else results[0] if results else None
+        given = ((name, arguments.get(name)) for name in self.arrays)
+        tensors = {name: value for name, value in given if isinstance(value, torch.Tensor)}
+
+        def result(name: str) -> Any:
+            if not _has_result(name, arguments):
+                return _absent(flat[0])
+            shape, dtype = describe_result(name, self.name, tensors, arguments, torch.sym_max)
+            return flat[0].new_empty(shape, dtype=getattr(torch, dtype))
+
+        results = tuple(map(result, self.results))
+        return results if len(results) > 1 else results[0] if results else None
 
 
-def shapes_in(arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    given = ((name, arguments.get(name)) for name in names)
-    return {name: value.shape for name, value in given if isinstance(value, torch.Tensor)}
+def _has_result(name: str, arguments: Mapping[str, Any]) -> bool:
+    if name == "lse":
+        return bool(arguments.get("return_lse", True))
+    if name == GRADIENT + "bias":
+        bias = arguments["bias"]
+        return bias is not None and bias.dtype != torch.bool and arguments["return_grad_bias"]
+    return name != GRADIENT + "sinks" or arguments["sinks"] is not None
+
+
+def _absent(beside: torch.Tensor) -> torch.Tensor:
+    return beside.new_empty(0, dtype=torch.float32)
 
 
 def _copy_into(name: str, destination: Any, result: Any) -> Any:
     if destination.shape != result.shape or destination.dtype != result.dtype:
         raise InvalidArgument(
-            f"in a call that is compiled, traced or differentiated, {name} must be {result.dtype} "
-            f"with shape {result.shape}, but is {destination.dtype} with shape {destination.shape}"
+            f"{name} must be {result.dtype} with shape {result.shape} in {_TRACED}, "
+            f"but is {destination.dtype} with shape {destination.shape}"
         )
     return destination.copy_(result)

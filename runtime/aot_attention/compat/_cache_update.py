@@ -1,0 +1,86 @@
+"""The rotation and the append that `flash_attn_with_kvcache` does before it attends."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._errors import InvalidArgument
+from ..torch import _functions
+
+
+class Cache(NamedTuple):
+    k: torch.Tensor
+    v: torch.Tensor
+    lengths: Any  # before the append: None, an int or (batch,)
+    page_table: torch.Tensor | None
+    batch_indices: torch.Tensor | None
+
+
+class NewKeys(NamedTuple):
+    k: torch.Tensor | None
+    v: torch.Tensor | None
+    cu_seqlens: torch.Tensor | None = None
+
+
+class Rotary(NamedTuple):
+    cos: torch.Tensor | None
+    sin: torch.Tensor | None
+    interleaved: bool
+    offsets: torch.Tensor | None = None  # by default, the cache's lengths
+
+
+class Queries(NamedTuple):
+    q: torch.Tensor
+    scores: dict[str, Any]
+    cu_seqlens: torch.Tensor | None = None
+
+
+def update(queries: Queries, cache: Cache, new: NewKeys, rotary: Rotary) -> tuple[Any, Any]:
+    """Appends the new keys. Returns the queries, rotated, and the lengths after the append."""
+    q, lengths = queries.q, cache.lengths
+    if lengths is not None and not isinstance(lengths, torch.Tensor):
+        batch = q.shape[0] if queries.cu_seqlens is None else queries.cu_seqlens.shape[0] - 1
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+    if (new.k is None) != (new.v is None) or (rotary.cos is None) != (rotary.sin is None):
+        raise InvalidArgument("k and v must be given together, and so must the rotary tables")
+    if new.k is None:
+        if rotary.cos is not None:
+            raise InvalidArgument("rotary_cos and rotary_sin need new keys: pass k and v")
+        return q, lengths
+    if lengths is None:
+        raise InvalidArgument("new k and v need cache_seqlens, which says where they go")
+    added = new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff()
+    k = new.k
+    if rotary.cos is not None:
+        rotary = rotary._replace(offsets=lengths if rotary.offsets is None else rotary.offsets)
+        q, k = _rotate_queries(queries, rotary), _rotate(k, rotary, new.cu_seqlens)
+    _functions.append_kv(
+        k.detach(),
+        new.v.detach(),  # type: ignore[union-attr]
+        cache.k,
+        cache.v,
+        cache_seqlens=lengths,
+        cu_seqlens=new.cu_seqlens,
+        page_table=cache.page_table,
+        cache_batch_idx=cache.batch_indices,
+    )
+    return q, lengths + added
+
+
+def _rotate(x: torch.Tensor, rotary: Rotary, cu_seqlens: torch.Tensor | None = None) -> Any:
+    cos, sin, interleaved, offsets = rotary
+    return _functions.apply_rotary(
+        x, cos, sin, offsets=offsets, cu_seqlens=cu_seqlens, interleaved=interleaved
+    )
+
+
+def _rotate_queries(queries: Queries, rotary: Rotary) -> Any:
+    """With no mask, all of a request's queries are at its first new position."""
+    q, scores, cu_seqlens = queries
+    if scores["causal"] or scores["window"] != (None, None):
+        return _rotate(q, rotary, cu_seqlens)
+    if cu_seqlens is None:
+        return _rotate(q.flatten(1, 2)[:, None], rotary).reshape(q.shape)
+    tokens = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)
+    requests = torch.searchsorted(cu_seqlens[1:-1], tokens, right=True)
+    return _rotate(q[:, None], rotary._replace(offsets=rotary.offsets[requests]))[:, 0]  # type: ignore[index]

@@ -1,0 +1,205 @@
+"""The functions of FlashAttention 2's `flash_attn`. See docs/compat.md."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torch import _functions
+from . import _cache_update, _conventions
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over (batch, seqlen, heads, dim) tensors."""
+    _conventions.refuse("dropout_p", dropout_p, 0.0, "dropout")
+    results = _conventions.call(
+        _functions.attention, deterministic, q, k, v, alibi_slopes=alibi_slopes,
+        return_lse=return_attn_probs,
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+    )  # fmt: skip
+    return _with_probabilities(*results) if return_attn_probs else results
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (batch, seqlen, 3, heads, dim)."""
+    q, k, v = _conventions.unstack("qkv", qkv, 3, rank=5)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (batch, seqlen, 2, kv_heads, dim)."""
+    k, v = _conventions.unstack("kv", kv, 2, rank=5)
+    return flash_attn_func(
+        q, k, v,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention over packed (tokens, heads, dim) tensors, or paged keys."""
+    _conventions.refuse("dropout_p", dropout_p, 0.0, "dropout")
+    results = _conventions.call(
+        _functions.attention_varlen, deterministic, q, k, v, cu_seqlens_q, cu_seqlens_k,
+        max_seqlen_q=_conventions.hint(max_seqlen_q), max_seqlen_k=_conventions.hint(max_seqlen_k),
+        page_table=block_table, alibi_slopes=alibi_slopes, return_lse=return_attn_probs,
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+    )  # fmt: skip
+    return _with_probabilities(*results) if return_attn_probs else results
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (tokens, 3, heads, dim)."""
+    q, k, v = _conventions.unstack("qkv", qkv, 3, rank=4)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (tokens, 2, kv_heads, dim)."""
+    k, v = _conventions.unstack("kv", kv, 2, rank=4)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
+        return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Rotates and appends k and v at `cache_seqlens`, in place, then attends to the cache."""
+    scores = _conventions.scores(softmax_scale, causal, window_size, softcap)
+    q, lengths = _cache_update.update(
+        _cache_update.Queries(q, scores),
+        _cache_update.Cache(k_cache, v_cache, cache_seqlens, block_table, cache_batch_idx),
+        _cache_update.NewKeys(k, v),
+        _cache_update.Rotary(rotary_cos, rotary_sin, rotary_interleaved),
+    )
+    results = _functions.attention_with_kvcache(
+        q, k_cache, v_cache, cache_seqlens=lengths, page_table=block_table,
+        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, num_splits=num_splits or None,
+        alibi_slopes=alibi_slopes, return_lse=return_softmax_lse, **scores,
+    )  # fmt: skip
+    return (results[0], _with_positive_infinity(results[1])) if return_softmax_lse else results
+
+
+def _with_probabilities(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """FlashAttention too returns the probabilities only with dropout."""
+    return out, _with_positive_infinity(lse), out.new_empty(0)
+
+
+def _with_positive_infinity(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -torch.inf, torch.inf)

@@ -1,0 +1,215 @@
+"""The functions of FlashAttention 3's `flash_attn_interface`. See docs/compat.md."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgument, Unsupported
+from ..torch import _functions
+from . import _cache_update, _conventions, _flash_attn_3
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over (batch, seqlen, heads, dim) tensors. With `qv`, it is MLA."""
+    options = {
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        **_flash_attn_3.options(k, (q_descale, k_descale, v_descale), attention_chunk, sm_margin),
+        "return_lse": return_attn_probs,
+    }
+    if qv is not None:
+        return _flash_attn_3.latent(q, k, v, qv, options, num_splits=num_splits or None)
+    if num_splits > 1:
+        return _functions.attention_with_kvcache(
+            q, k, v, num_splits=num_splits, pack_gqa=pack_gqa, **options
+        )
+    return _conventions.call(
+        _functions.attention, deterministic, q, k, v, pack_gqa=pack_gqa, **options
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 kv_heads, dim)."""
+    if qkv.ndim == 4 and num_heads_q is not None:
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise InvalidArgument(
+                f"qkv's {qkv.shape[2]} heads are not num_heads_q, {num_heads_q}, plus as many "
+                "for the keys as for the values"
+            )
+        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], dim=2)
+    else:
+        q, k, v = _conventions.unstack("qkv", qkv, 3, rank=5)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
+        attention_chunk, softcap, 1, None, deterministic, sm_margin, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over packed (tokens, heads, dim) tensors."""
+    _conventions.refuse("qv", qv, None, "MLA over packed queries")
+    arguments = {
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        **_flash_attn_3.options(k, (q_descale, k_descale, v_descale), attention_chunk, sm_margin),
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqused_k": seqused_k,
+    }
+    if seqused_q is not None:
+        arguments = _flash_attn_3.without_unused_queries(arguments, seqused_q)
+    return _conventions.call(
+        _functions.attention_varlen, deterministic, q, k, v, **arguments,
+        max_seqlen_q=_conventions.hint(max_seqlen_q), max_seqlen_k=_conventions.hint(max_seqlen_k),
+        num_splits=num_splits or None, pack_gqa=pack_gqa, return_lse=return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Rotates and appends k and v at `cache_seqlens`, in place, then attends to the cache."""
+    _conventions.refuse("scheduler_metadata", scheduler_metadata, None, "schedule to prepare")
+    descales = q_descale, k_descale, v_descale
+    options = {
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        **_flash_attn_3.options(k_cache, descales, attention_chunk, sm_margin),
+        "return_lse": return_softmax_lse,
+    }
+    cache = _cache_update.Cache(k_cache, v_cache, cache_seqlens, page_table, cache_batch_idx)
+    if cache_leftpad is not None and (qv is not None or cu_seqlens_q is not None):
+        raise Unsupported("cache_leftpad cannot be combined with qv or cu_seqlens_q")
+    if qv is not None:
+        _conventions.refuse("cu_seqlens_q", cu_seqlens_q, None, "MLA over packed queries")
+    q, lengths = _cache_update.update(
+        _cache_update.Queries(q, options, cu_seqlens_q),
+        cache,
+        _cache_update.NewKeys(k, v, cu_seqlens_k_new),
+        _cache_update.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+    )
+    splits = num_splits or None
+    if qv is not None:
+        results = _flash_attn_3.latent(
+            q, k_cache, v_cache, qv, options, cache_seqlens=lengths,
+            page_table=_flash_attn_3.table_of(cache), num_splits=splits,
+        )  # fmt: skip
+    elif cu_seqlens_q is not None:
+        results = _functions.attention_varlen(
+            q, k_cache, v_cache, cu_seqlens_q, None, max_seqlen_q=_conventions.hint(max_seqlen_q),
+            num_splits=splits, pack_gqa=pack_gqa, **options,
+            **_flash_attn_3.as_pages(cache, lengths, cu_seqlens_q),
+        )  # fmt: skip
+    else:
+        results = _functions.attention_with_kvcache(
+            q, k_cache, v_cache, cache_seqlens=lengths, page_table=page_table,
+            cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, num_splits=splits,
+            pack_gqa=pack_gqa, **options,
+        )  # fmt: skip
+    if not return_softmax_lse:
+        return results
+    out, lse = results
+    return out, lse, lse.new_empty(0), lse.new_empty(0)  # FlashAttention's partial results
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges (parts, batch, seqlen, heads, dim) by (parts, batch, seqlen, heads) LSEs."""
+    merged, lse = _functions.merge_states(out_partial, lse_partial.transpose(-1, -2), out=out)
+    return merged.to(out_dtype or merged.dtype), lse.transpose(-1, -2)

@@ -1,0 +1,54 @@
+"""The decode functions of FlashMLA's `flash_mla`. See docs/compat.md."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import Unsupported
+from ..torch import _functions
+from ._conventions import refuse
+
+__all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
+    """A pair to pass back. It is empty, since the kernel divides its work on the GPU."""
+    return None, None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """q is (batch, seqlen_q, heads, 576) and k_cache is (pages, page_size, 1, 576).
+
+    Returns the output, (batch, seqlen_q, heads, 512), and the LSE, (batch, heads, seqlen_q).
+    """
+    refuse("is_fp8_kvcache", is_fp8_kvcache, False, "FP8 latent cache")
+    refuse("indices", indices, None, "sparse MLA")
+    if k_cache.ndim != 4 or k_cache.shape[2] != 1:
+        raise Unsupported(
+            f"k_cache must have shape (pages, page_size, 1, 576), not {tuple(k_cache.shape)}"
+        )
+    cache = k_cache[:, :, 0]
+    results: tuple[Tensor, Tensor] = _functions.mla_decode(
+        q[..., :head_dim_v],
+        q[..., head_dim_v:],
+        cache[..., :head_dim_v],
+        cache[..., head_dim_v:],
+        scale=q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
+        cache_seqlens=cache_seqlens,
+        page_table=block_table,
+        causal=causal,
+        return_lse=True,
+    )
+    return results

@@ -1,0 +1,14 @@
+"""`aot_attention.nsa` for torch.compile and torch.export."""
+
+from .._api import nsa as _api
+from .._planning import nsa as _planning
+from ._functions import adapt as _adapt
+
+__all__ = ["attention", "compressed_attention", "mean_pool", "select_blocks"]
+
+attention = _adapt(_api.attention, _planning.ATTENTION, "out")
+compressed_attention = _adapt(
+    _api.compressed_attention, _planning.COMPRESSED_ATTENTION, "out", "lse"
+)
+mean_pool = _adapt(_api.mean_pool, _planning.MEAN_POOL, "out")
+select_blocks = _adapt(_api.select_blocks, _planning.SELECT_BLOCKS, "out")

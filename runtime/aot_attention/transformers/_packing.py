@@ -1,0 +1,51 @@
+"""Sequences packed into the rows of a batch."""
+
+import weakref
+from typing import Any
+
+import torch
+
+_latest: tuple[Any, ...] = (lambda: None,)  # position_ids, its version and batch, and the offsets
+
+
+def may_read(tensor: torch.Tensor) -> bool:
+    """Whether the host may wait for a tensor's values."""
+    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def offsets_of_segments(segments: torch.Tensor) -> torch.Tensor | None:
+    """cu_seqlens over the flattened batch, for (batch, seqlen) numbers that change between them."""
+    return _offsets(segments[:, 1:] != segments[:, :-1])
+
+
+def offsets_of_positions(position_ids: torch.Tensor, batch: int) -> torch.Tensor | None:
+    """cu_seqlens if the positions restart. Every layer asks, and only the first waits."""
+    global _latest
+    is_versioned = may_read(position_ids) and not position_ids.is_inference()
+    if (
+        is_versioned
+        and _latest[0]() is position_ids
+        and _latest[1] == (position_ids._version, batch)
+    ):
+        return _latest[2]
+    restarts = (position_ids == position_ids.amin(1, keepdim=True))[:, 1:].expand(batch, -1)
+    offsets = _offsets(restarts)
+    if is_versioned:
+        _latest = (weakref.ref(position_ids), (position_ids._version, batch), offsets)
+    return offsets
+
+
+def _offsets(restarts: torch.Tensor) -> torch.Tensor | None:
+    """`restarts` leaves out each row's first token, which always starts a sequence.
+
+    None if every row is one sequence.
+    """
+    numbers = torch.nn.functional.pad(restarts, (1, 0), value=True).flatten().cumsum(0)
+    # Where the count cannot be read, there is room for a sequence a token, and the rest are empty.
+    count = int(numbers[-1]) if may_read(numbers) else numbers.shape[0]
+    if count == restarts.shape[0]:
+        return None
+    wanted = torch.arange(1, count + 2, device=numbers.device)
+    return torch.searchsorted(numbers, wanted, out_int32=True)

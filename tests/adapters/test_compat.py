@@ -1,0 +1,270 @@
+"""The other libraries' signatures, conventions and return values."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+from aot_attention import InvalidArgument, Unsupported, reference
+from aot_attention.compat import flash_attn, flash_attn_3, flash_mla
+
+from .tensors import close, random, to_numpy
+
+_TAIL_2 = (
+    "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
+    "alibi_slopes=None, deterministic=False, return_attn_probs=False"
+)
+_DESCALES = "q_descale=None, k_descale=None, v_descale=None"
+_TAIL_3 = (
+    f"softmax_scale=None, causal=False, qv=None, {_DESCALES}, window_size=(-1, -1), "
+    "attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False, "
+    "sm_margin=0, return_attn_probs=False"
+)
+_PACKING = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
+_CACHE = (
+    "rotary_cos=None, rotary_sin=None, cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None"
+)
+SIGNATURES = {
+    flash_attn.flash_attn_func: f"q, k, v, {_TAIL_2}",
+    flash_attn.flash_attn_qkvpacked_func: f"qkv, {_TAIL_2}",
+    flash_attn.flash_attn_kvpacked_func: f"q, kv, {_TAIL_2}",
+    flash_attn.flash_attn_varlen_func: f"q, k, v, {_PACKING}, {_TAIL_2}, block_table=None",
+    flash_attn.flash_attn_varlen_qkvpacked_func: f"qkv, cu_seqlens, max_seqlen, {_TAIL_2}",
+    flash_attn.flash_attn_varlen_kvpacked_func: f"q, kv, {_PACKING}, {_TAIL_2}",
+    flash_attn.flash_attn_with_kvcache: (
+        f"q, k_cache, v_cache, k=None, v=None, {_CACHE}, block_table=None, softmax_scale=None, "
+        "causal=False, window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, "
+        "alibi_slopes=None, num_splits=0, return_softmax_lse=False"
+    ),
+    flash_attn_3.flash_attn_func: f"q, k, v, {_TAIL_3}",
+    flash_attn_3.flash_attn_varlen_func: (
+        f"q, k, v, {_PACKING}, seqused_q=None, seqused_k=None, {_TAIL_3}"
+    ),
+    flash_attn_3.flash_attn_with_kvcache: (
+        f"q, k_cache, v_cache, k=None, v=None, qv=None, {_CACHE}, page_table=None, "
+        "cu_seqlens_q=None, cu_seqlens_k_new=None, max_seqlen_q=None, rotary_seqlens=None, "
+        f"{_DESCALES}, softmax_scale=None, causal=False, window_size=(-1, -1), attention_chunk=0, "
+        "softcap=0.0, rotary_interleaved=True, scheduler_metadata=None, num_splits=0, "
+        "pack_gqa=None, sm_margin=0, return_softmax_lse=False"
+    ),
+    flash_mla.flash_mla_with_kvcache: (
+        "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, "
+        "num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None"
+    ),
+}
+
+
+def ints(device, *values):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def expect(function, *args, **kwargs):
+    """The reference's results, for tensors."""
+
+    def host(value):
+        return to_numpy(value) if isinstance(value, torch.Tensor) else value
+
+    results = getattr(reference, function)(
+        *map(host, args), **{k: host(v) for k, v in kwargs.items()}
+    )
+    if isinstance(results, tuple):
+        return [torch.tensor(np.float32(result), device=args[0].device) for result in results]
+    return torch.tensor(np.float32(results), device=args[0].device)
+
+
+def all_close(actual, expected, tolerance=2e-2):
+    for pair in zip(actual, expected, strict=True):
+        close(*pair, tolerance)
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda f: f"{f.__module__[21:]}.{f.__name__}")
+def test_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [str(parameter.replace(annotation=parameter.empty)) for parameter in parameters]
+    assert ", ".join(bare) == SIGNATURES[function]
+
+
+def test_version_2_gives_an_empty_row_positive_infinity_and_version_3_negative(device):
+    q, kv = random(device, 2, 12, 4, 64), random(device, 2, 9, 2, 2, 64)
+    k, v = kv.unbind(2)
+    slopes = torch.rand(4, device=device)
+    ours = {"scale": 0.2, "window": (3, 1), "softcap": 5.0, "return_lse": True}
+    out, lse = expect("attention", q, k, v, alibi_slopes=slopes, **ours)
+    assert lse.isneginf().any()
+    tail = (0.0, 0.2, False, (3, 1), 5.0, slopes, False, True)
+    for results in (
+        flash_attn.flash_attn_func(q, k, v, *tail),
+        flash_attn.flash_attn_kvpacked_func(q, kv, *tail),
+    ):
+        all_close(results, (out, lse.nan_to_num(neginf=torch.inf), q.new_empty(0)))
+    theirs = {"window_size": (3, 1), "softcap": 5.0, "return_attn_probs": True}
+    for splits in (1, 2):
+        results = flash_attn_3.flash_attn_func(q, k, v, 0.2, num_splits=splits, **theirs)
+        all_close(results, expect("attention", q, k, v, **ours))
+
+
+def test_stacked_and_packed_forms(device):
+    qkv, offsets = random(device, 1, 20, 3, 2, 64), ints(device, 0, 7, 20)
+    q, k, v = qkv.unbind(2)
+    expected = expect("attention", q, k, v, causal=True)
+    close(flash_attn.flash_attn_qkvpacked_func(qkv, causal=True), expected)
+    close(flash_attn_3.flash_attn_qkvpacked_func(qkv, causal=True), expected)
+    close(
+        flash_attn_3.flash_attn_qkvpacked_func(qkv.flatten(2, 3), None, True, num_heads_q=2),
+        expected,
+    )
+
+    expected = expect("attention_varlen", q[0], k[0], v[0], offsets, offsets, window=(None, 2))
+    packing, window = (offsets, offsets, 13, offsets[2]), {"window_size": (-1, 2)}
+    for out in (
+        flash_attn.flash_attn_varlen_func(q[0], k[0], v[0], *packing, **window),
+        flash_attn.flash_attn_varlen_kvpacked_func(q[0], qkv[0, :, 1:], *packing, **window),
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 13, **window),
+        flash_attn_3.flash_attn_varlen_func(q[0], k[0], v[0], *packing, **window),
+    ):
+        close(out, expected)
+
+
+def test_a_block_table_under_packed_queries(device):
+    q, pages = random(device, 9, 2, 64), random(device, 4, 16, 2, 64)
+    packing = ints(device, 0, 4, 9), ints(device, 0, 30, 40)
+    table = ints(device, (3, 1), (0, 2))
+    out = flash_attn.flash_attn_varlen_func(q, pages, pages, *packing, 5, 30, block_table=table)
+    close(out, expect("attention_varlen", q, pages, pages, *packing, page_table=table))
+
+
+def test_used_queries_and_descales(device):
+    q, k, v = (random(device, 2, 10, 2, 64).to(torch.float8_e4m3fn) for _ in "qkv")
+    offsets, used = ints(device, 0, 10, 20), (ints(device, 4, 10), ints(device, 7, 9))
+    descales = {f"{name}_descale": torch.rand(2, 2, device=device) + 0.2 for name in "qkv"}
+    scales = {name.replace("de", ""): value for name, value in descales.items()}
+    expected = expect(
+        "attention", q, k, v, seqused_q=used[0], seqused_k=used[1], causal=True, **scales
+    )
+    flat = [tensor.flatten(0, 1) for tensor in (q, k, v)]
+    out = flash_attn_3.flash_attn_varlen_func(
+        *flat, offsets, offsets, 10, 10, *used, causal=True, **descales
+    )
+    assert out.dtype == torch.bfloat16
+    close(out, expected.flatten(0, 1), 6e-2)
+
+
+def rotated(x, cos, sin, positions):
+    """Interleaved pairs of the first columns, by complex multiplication."""
+    width = 2 * cos.shape[1]
+    pairs = torch.view_as_complex(x[..., :width].float().unflatten(-1, (-1, 2)).contiguous())
+    turned = pairs * torch.complex(cos.float(), sin.float())[positions][..., None, :]
+    return torch.cat([torch.view_as_real(turned).flatten(-2).to(x.dtype), x[..., width:]], -1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("form", ["version_2", "version_3", "packed"])
+def test_kvcache_rotates_appends_and_attends(device, form, causal):
+    q, k, v = (random(device, 2, 3, heads, 64) for heads in (4, 2, 2))
+    caches = [random(device, 3, 32, 2, 64) for _ in "kv"]
+    angles = torch.rand(32, 16, device=device) * 6
+    tables = angles.cos().bfloat16(), angles.sin().bfloat16()
+    lengths, rows = ints(device, 20, 0), ints(device, 2, 0)
+
+    positions = lengths[:, None] + torch.arange(3, device=device)
+    after = [cache.clone() for cache in caches]
+    after[0][rows[:, None], positions] = rotated(k, *tables, positions)
+    after[1][rows[:, None], positions] = v
+    turned = rotated(q, *tables, positions if causal else positions[:, :1])
+    expected = expect(
+        "attention", turned, after[0][rows], after[1][rows], seqused_k=lengths + 3, causal=causal,
+        return_lse=True,
+    )  # fmt: skip
+
+    options = {"rotary_cos": tables[0], "rotary_sin": tables[1], "cache_seqlens": lengths}
+    options |= {"cache_batch_idx": rows, "causal": causal, "return_softmax_lse": True}
+    if form == "packed":
+        q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
+        options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k_new"], ints(device, 0, 3, 6))
+        expected = expected[0].flatten(0, 1), expected[1].transpose(0, 1).flatten(1)
+    library = flash_attn if form == "version_2" else flash_attn_3
+    results = library.flash_attn_with_kvcache(q, *caches, k, v, **options)
+    assert len(results) == (2 if form == "version_2" else 4)
+    all_close(results[:2], expected, 3e-2)
+    all_close(caches, after)
+    assert lengths.tolist() == [20, 0]
+
+
+def test_kvcache_with_an_int_length_left_padding_and_pages(device):
+    q, cache = random(device, 2, 1, 2, 64), random(device, 2, 32, 2, 64)
+    padding, table = ints(device, 3, 25), ints(device, (1,), (0,))
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        q, cache, cache, cache_seqlens=25, cache_leftpad=padding, block_table=table, num_splits=2,
+        return_softmax_lse=True,
+    )  # fmt: skip
+    close(out[:1], expect("attention", q[:1], cache[1:, 3:25], cache[1:, 3:25]))
+    assert not out[1].any() and lse[1].isposinf().all()
+
+
+def test_mla_in_both_libraries(device):
+    q, cache = random(device, 2, 2, 8, 576), random(device, 4, 64, 1, 576)
+    table, lengths = ints(device, (2, 0), (1, 3)), ints(device, 100, 17)
+    (q_latent, q_rope), (latent, rope) = (t.split([512, 64], -1) for t in (q, cache))
+    expected = expect(
+        "mla_decode", q_latent, q_rope, latent[:, :, 0], rope[:, :, 0], scale=576**-0.5,
+        cache_seqlens=lengths, page_table=table, causal=True, return_lse=True,
+    )  # fmt: skip
+    metadata = flash_mla.get_mla_metadata(lengths, 16, 1)
+    results = flash_mla.flash_mla_with_kvcache(
+        q, cache, table, lengths, 512, *metadata, causal=True
+    )
+    all_close(results, expected)
+    results = flash_attn_3.flash_attn_with_kvcache(
+        q_rope, rope, latent, qv=q_latent, cache_seqlens=lengths, page_table=table, causal=True,
+        return_softmax_lse=True,
+    )  # fmt: skip
+    all_close(results[:2], expected)
+
+
+def test_combine(device):
+    outs, lses = (
+        random(device, *shape, dtype=torch.float32) for shape in [(3, 2, 5, 4, 64), (3, 2, 5, 4)]
+    )
+    out, lse = flash_attn_3.flash_attn_combine(outs, lses, out_dtype=torch.bfloat16)
+    assert out.dtype == torch.bfloat16
+    all_close((out, lse), ((lses.softmax(0)[..., None] * outs).sum(0), lses.logsumexp(0)))
+
+
+def test_what_is_lacking_is_refused(device):
+    q, table = random(device, 1, 4, 2, 64), random(device, 9, 8)
+    for error, message, function, options in [
+        (Unsupported, "dropout_p must be 0.0", flash_attn.flash_attn_func, {"dropout_p": 0.1}),
+        (Unsupported, "attention_chunk", flash_attn_3.flash_attn_func, {"attention_chunk": 2}),
+        (Unsupported, "sm_margin", flash_attn_3.flash_attn_func, {"sm_margin": 2}),
+        (Unsupported, "must have one head", flash_attn_3.flash_attn_func, {"qv": q}),
+        (
+            InvalidArgument,
+            "need cache_seqlens",
+            flash_attn.flash_attn_with_kvcache,
+            {"k": q, "v": q},
+        ),
+        (InvalidArgument, "given together", flash_attn.flash_attn_with_kvcache, {"k": q}),
+        (
+            InvalidArgument,
+            "need new keys",
+            flash_attn.flash_attn_with_kvcache,
+            {"rotary_cos": table, "rotary_sin": table},
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            function(q, q, q, **options)
+    with pytest.raises(InvalidArgument, match=r"qkv must have shape \(batch, seqlen, 3"):
+        flash_attn.flash_attn_qkvpacked_func(q)
+
+
+def test_a_compiled_decode_step_is_one_graph(device):
+    q, table = random(device, 2, 1, 2, 64), random(device, 32, 8)
+    caches = [random(device, 2, 32, 2, 64) for _ in "kv"]
+    for library in (flash_attn, flash_attn_3):
+        function = library.flash_attn_with_kvcache
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        options = {"k": q, "v": q, "rotary_cos": table, "rotary_sin": table, "cache_seqlens": 7}
+        copies = [cache.clone() for cache in caches]
+        assert compiled(q, *caches, **options).equal(function(q, *copies, **options))
+        assert caches[0].equal(copies[0])

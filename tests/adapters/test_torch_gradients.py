@@ -1,0 +1,168 @@
+"""Autograd through the operators, against autograd through plain float32 attention."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import aot_attention
+import aot_attention.torch as adapter
+from aot_attention import Unsupported
+from aot_attention._api import backward
+from aot_attention.compat import flash_attn, flash_attn_3
+from aot_attention.torch._operator import OPERATORS
+
+from .tensors import random
+
+
+def plain(q, k, v, bias=0.0, sinks=None, causal=False):
+    """Returns the output and the LSE."""
+    q, k, v = (t.float().repeat_interleave(q.shape[2] // t.shape[2], 2) for t in (q, k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5 + bias
+    if causal:
+        is_later = torch.ones_like(scores, dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
+        scores = scores.masked_fill(is_later, -torch.inf)
+    lse = scores.logsumexp(-1)
+    lse = lse if sinks is None else torch.logaddexp(lse, sinks[:, None])
+    return torch.einsum("bhqk,bkhd->bqhd", (scores - lse[..., None]).exp(), v), lse
+
+
+def operands(device, batch=2, queries=20, keys=37):
+    shapes = [(batch, queries, 4, 64), (batch, keys, 2, 64), (batch, keys, 2, 64)]
+    return [random(device, *shape).requires_grad_() for shape in shapes]
+
+
+def gradients(results, inputs):
+    results = results if isinstance(results, tuple) else (results,)
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(r.shape, generator=generator).bfloat16().to(r.device) for r in results]
+    return torch.autograd.grad(
+        sum((r.float() * w).sum() for r, w in zip(results, weights, strict=True)), inputs
+    )
+
+
+def assert_same_gradients(actual, expected, inputs):
+    for ours, theirs in zip(gradients(actual, inputs), gradients(expected, inputs), strict=True):
+        assert (ours.float() - theirs.float()).abs().max() <= 2e-2 * theirs.abs().max()
+
+
+WAYS = {
+    "eager": lambda function: function,
+    "checkpointed": lambda function: partial(checkpoint, function, use_reentrant=False),
+    "compiled": partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager"),
+    "compiled_checkpoint": lambda function: torch.compile(
+        lambda *inputs: checkpoint(function, *inputs, use_reentrant=False),
+        fullgraph=True,
+        backend="aot_eager",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", [*WAYS, pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_every_gradient_with_one_through_the_lse(device, way):
+    extra = [random(device, *shape, dtype=torch.float32) for shape in [(4, 20, 37), (4,)]]
+    inputs = [*operands(device), *(tensor.requires_grad_() for tensor in extra)]
+
+    def call(q, k, v, bias, sinks):
+        return adapter.attention(q, k, v, bias=bias, sinks=sinks, causal=True, return_lse=True)
+
+    wrapped = WAYS.get(way, partial(torch.compile, fullgraph=True))(call)
+    assert_same_gradients(wrapped(*inputs), plain(*inputs, causal=True), inputs)
+
+
+def test_either_result_alone_and_a_broadcast_cotangent(device):
+    q, k, v = inputs = operands(device)
+    assert_same_gradients(adapter.attention(*inputs), plain(*inputs)[0], inputs)
+    assert_same_gradients(adapter.attention(*inputs, return_lse=True)[1], plain(*inputs)[1], (q, k))
+    assert_same_gradients(adapter.attention(*inputs).sum(), plain(*inputs)[0].sum(), (q, v))
+
+
+def test_opcheck_with_gradients(device):
+    operator = OPERATORS["attention"]
+    for return_lse in (True, False):  # without the LSE, the backward pass computes it again
+        arguments = operator.schema.bind(operands(device), {"return_lse": return_lse})
+        flat = operator.flatten(arguments, deterministic=True)
+        torch.library.opcheck(operator.op, flat)
+        assert_same_gradients(operator.op(*flat)[0], plain(*flat[:3])[0], flat[:3])
+
+
+def test_packed_sequences_through_the_compatible_functions(device):
+    inputs = operands(device)
+    offsets = [torch.arange(3, dtype=torch.int32, device=device) * n for n in (20, 37)]
+    for library in (flash_attn, flash_attn_3):
+        flat = [tensor.flatten(0, 1) for tensor in inputs]
+        function = WAYS["compiled" if library is flash_attn else "eager"](
+            library.flash_attn_varlen_func
+        )
+        out = function(*flat, *offsets, 20, 37, causal=True, deterministic=True)
+        assert_same_gradients(out, plain(*inputs, causal=True)[0].flatten(0, 1), inputs)
+
+
+def test_scaled_dot_product_attention(device):
+    inputs = operands(device, queries=37)
+    transposed = [tensor.transpose(1, 2) for tensor in inputs]
+    out = adapter.scaled_dot_product_attention(*transposed, is_causal=True, enable_gqa=True)
+    assert_same_gradients(out, plain(*inputs, causal=True)[0].transpose(1, 2), inputs)
+
+
+def test_the_backward_pass_is_told_what_is_wanted(device, monkeypatch):
+    seen, run = [], backward.run
+
+    def recording(operation, arrays, options, *rest):
+        named = dict(zip(operation.options, options, strict=True))
+        seen.append((named["deterministic"], named["return_grad_bias"]))
+        return run(operation, arrays, options, *rest)
+
+    monkeypatch.setattr(backward, "run", recording)
+    inputs = operands(device)
+    gradients(adapter.attention(*inputs, bias=random(device, 37)), inputs)
+    gradients(flash_attn.flash_attn_func(*inputs, deterministic=True), inputs)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    gradients(adapter.attention(*inputs, bias=random(device, 37).requires_grad_()), inputs)
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_merged_parts_differentiate_as_the_whole_does(device):
+    q, k, v = inputs = operands(device)
+    parts = [
+        adapter.attention(q, k[:, keys], v[:, keys], return_lse=True)
+        for keys in (slice(0, 11), slice(11, 37))
+    ]
+    parts.append((torch.full_like(q, torch.nan), torch.full_like(parts[0][1], -torch.inf)))
+    merged = adapter.merge_states(*map(torch.stack, zip(*parts, strict=True)))
+    assert_same_gradients(merged, plain(*inputs), inputs)
+
+
+def test_merging_only_empty_parts_gives_zero_gradients(device):
+    outs = random(device, 2, 5, 4, 64).requires_grad_()
+    lses = torch.full((2, 4, 5), -torch.inf, device=device, requires_grad=True)
+    for gradient in gradients(adapter.merge_states(outs, lses)[0], (outs, lses)):
+        assert not gradient.any()
+
+
+def test_rotary(device):
+    x, cos, sin = random(device, 2, 5, 3, 64).requires_grad_(), *random(device, 2, 9, 16)
+    first, second, rest = x.float().split([16, 16, 32], -1)
+    c, s = cos[3:8, None], sin[3:8, None]
+    expected = torch.cat([first * c - second * s, second * c + first * s, rest], -1)
+    copy = x.clone()
+    assert_same_gradients(adapter.apply_rotary(copy, cos, sin, offsets=3, out=copy), expected, (x,))
+
+
+def test_a_gradient_that_does_not_exist_is_an_error(device):
+    q, k, v = operands(device)
+    out = adapter.attention_with_kvcache(q, k, v)  # inference needs no torch.no_grad()
+    with pytest.raises(Unsupported, match="attention_with_kvcache has no backward pass"):
+        out.sum().backward()
+    slopes = torch.ones(4, device=device, requires_grad=True)
+    with pytest.raises(Unsupported, match="none for alibi_slopes"):
+        adapter.attention(q, k, v, alibi_slopes=slopes).sum().backward()
+    (first,) = torch.autograd.grad(adapter.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(Unsupported, match="attention_backward has no backward pass"):
+        first.sum().backward()
+    lengths = torch.zeros(2, dtype=torch.int32, device=device)
+    with pytest.raises(Unsupported, match="k requires grad, and append_kv has no backward"):
+        adapter.append_kv(k, v, torch.zeros_like(k), torch.zeros_like(v), cache_seqlens=lengths)
+    with pytest.raises(Unsupported, match=r"q requires grad.*aot_attention\.torch"):
+        aot_attention.attention(q, k, v)
