@@ -136,6 +136,7 @@ def explain(
     or "sm_80", "sm_86", "sm_89" or "sm_90" for a typical card of that kind, which needs no GPU.
     The arrays may then be host arrays, or any objects with `shape` and `dtype`.
     """
+    function = getattr(function, "__wrapped__", function)  # an adapter's has the same plan
     name = getattr(function, "__name__", repr(function))
     if not str(getattr(function, "__module__", "")).startswith(f"{__package__}._api."):
         raise InvalidArgument(

@@ -240,6 +240,11 @@ class _Intercepted(Framework):
         return interceptor.intercept(*call)
 
 
+def adapter_module(package: str, function: Callable[..., Any]) -> str:
+    """Where an adapter exports its version of a function, which is where pickle looks for it."""
+    return f"{package}.nsa" if function.__module__.endswith(".nsa") else package
+
+
 def dlpack_capsule(array: Any, stream: int | None) -> Any:
     try:
         return array.__dlpack__(stream=stream, max_version=(1, 0))

@@ -1,5 +1,7 @@
 """A call of every public function, on host arrays, for each adapter to make in its own way."""
 
+import inspect
+import pickle
 from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
@@ -32,6 +34,15 @@ class Case(NamedTuple):
 
     def options(self):
         return {k: v for k, v in self.arguments.items() if not isinstance(v, np.ndarray)}
+
+    def assert_is_wrapped_in(self, adapter):
+        function, plain = self.of(adapter), self.of(aot_attention)
+        assert inspect.signature(function) == inspect.signature(plain)
+        assert pickle.loads(pickle.dumps(function)) is function
+        plans = [
+            aot_attention.explain(f, **self.arguments, device="sm_90") for f in (function, plain)
+        ]
+        assert plans[0] == plans[1]
 
     def assert_as_the_plain_api(self, results, to_numpy):
         plain = self.of(aot_attention)(**self.arrays(upload), **self.options())

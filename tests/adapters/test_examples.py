@@ -54,7 +54,7 @@ def test_jax_sharded(xla, capsys):
 def test_training_follows_torchs_attention(device):
     settings = {} if device == "cuda" else {"steps": 12, "batch": 4}
     theirs, ours = np.transpose(main_of("train_transformer")(device, **settings))
-    np.testing.assert_allclose(ours, theirs, atol=0.02 if settings else 0.05)
+    np.testing.assert_allclose(ours, theirs, atol=0.02)
     assert settings or ours[-1] < 0.05 * ours[0]
 
 

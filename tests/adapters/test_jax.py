@@ -29,6 +29,7 @@ def close(actual, expected, tolerance=2e-2):
 @pytest.mark.parametrize("name", CASES)
 def test_each_function_under_jit_gives_the_plain_apis_bits(name):
     case = CASES[name]
+    case.assert_is_wrapped_in(adapter)
     call = jax.jit(partial(case.of(adapter), **case.options()))
     case.assert_as_the_plain_api(call(**case.arrays(jnp.asarray)), np.asarray)
 

@@ -1,6 +1,5 @@
 """The torch adapter's operators: eagerly, traced and compiled."""
 
-import inspect
 from functools import partial
 
 import pytest
@@ -23,7 +22,7 @@ from .tensors import close, random, to_numpy, to_torch
 def test_each_function_gives_the_plain_apis_bits_eagerly_and_compiled(device, name):
     case = CASES[name]
     function, options = case.of(adapter), case.options()
-    assert inspect.signature(function) == inspect.signature(case.of(aot_attention))
+    case.assert_is_wrapped_in(adapter)
 
     def call(arrays):
         return function(**arrays, **options)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arguments import check_scalar, is_number_type
 from .._errors import InvalidArgument, Unsupported
-from .._frameworks import Interceptor
+from .._frameworks import Interceptor, adapter_module
 from .._plan import Operation
 from ._ffi import Arrays, Static, planned_device
 from ._gradients import launch_differentiable
@@ -32,6 +32,7 @@ def through_xla(function: Callable[_Parameters, Any]) -> Callable[_Parameters, A
             kwargs["stream"] = _Xla()
         return function(*args, **kwargs)
 
+    adapted.__module__ = adapter_module(__package__, function)
     return adapted
 
 

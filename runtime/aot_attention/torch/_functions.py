@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .._api import backward, cache, decode, forward, merge, mla, rotary, sparse
 from .._errors import Error
-from .._frameworks import GradientRefused
+from .._frameworks import GradientRefused, adapter_module
 from .._plan import Operation
 from .._planning.append import APPEND_KV
 from .._planning.backward import ATTENTION_BACKWARD, ATTENTION_VARLEN_BACKWARD
@@ -69,6 +69,7 @@ def adapt(
             return results
         return operator.call(args, kwargs)
 
+    adapted.__module__ = adapter_module(__package__, function)
     return adapted
 
 
