@@ -12,7 +12,7 @@ import torch
 
 from aot_attention import Error, _catalog, _driver
 
-from . import report, suite, timing
+from . import backward, report, suite, timing
 from .contenders import PEERS
 from .measure import Build, measure
 
@@ -116,7 +116,9 @@ def main() -> int:
         print(table.start(), flush=True)
         try:
             for case in shapes:
-                row = measure(case, builds, peers, method)
+                row = (backward.measure if case.is_backward else measure)(
+                    case, builds, peers, method
+                )
                 print(table.add(row), flush=True)
                 failed |= bool(row.wrong - set(PEERS))
                 figures[group] = table.as_json()

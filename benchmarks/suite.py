@@ -24,6 +24,8 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "ragged": _VARLEN,
     "mixed": _VARLEN,
     "nsa": {"function": "selected_attention", "causal": True},
+    "backward": {"function": "attention_backward"},
+    "deterministic": {"function": "attention_backward", "deterministic": True},
     "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
 }
 # What no kernel exceeds by much: an H100's rates, to size graphs and pick a unit.
@@ -52,6 +54,7 @@ class Case:
     page: int = 0  # the size of the cache's shuffled pages; 0 for none
     shared_blocks: int = 0  # selected blocks that each run of `shared_by` tokens has in common
     shared_by: int = 64
+    deterministic: bool = False
     sustained: bool = False
     against: tuple["Case", ...] = ()
     against_bandwidth: bool = False
@@ -59,6 +62,10 @@ class Case:
     @property
     def is_packed(self) -> bool:
         return self.function == "attention_varlen"
+
+    @property
+    def is_backward(self) -> bool:
+        return self.function == "attention_backward"
 
     @property
     def is_sparse(self) -> bool:
@@ -71,7 +78,8 @@ class Case:
 
     @property
     def flops(self) -> float:
-        return 2 * self.h * (self.d + self.dv) * sum(map(self._scores, self.requests))
+        forward = 2 * self.h * (self.d + self.dv) * sum(map(self._scores, self.requests))
+        return 2.5 * forward if self.is_backward else forward
 
     def _scores(self, request: Request) -> float:
         sq, sk = request
@@ -111,6 +119,7 @@ class Case:
             "causal": self.causal,
             f"window={self.window}": self.window,
             "bias": self.bias,
+            "deterministic": self.deterministic,
             f"page={self.page}": self.page,
             f"shared={self.shared_blocks}": self.shared_blocks,
             "whole": self.function == "nsa.attention",

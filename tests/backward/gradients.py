@@ -34,6 +34,7 @@ class Case:
 
     def __init__(self, q, k, v, *offsets, grad_out=None, layout=lambda array: array, **options):
         forward = "attention_varlen" if offsets else "attention"
+        forward = "selected_attention" if "block_indices" in options else forward
         self.name, self.options, self.dtype = f"{forward}_backward", options, q.dtype
         shared = {key: x for key, x in options.items() if not key.startswith(_BACKWARD_ONLY)}
         out, lse = getattr(reference, forward)(q, k, v, *offsets, return_lse=True, **shared)

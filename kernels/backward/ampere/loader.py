@@ -28,7 +28,7 @@ def load_step(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, step
     byte = cute.arch.thread_idx()[0] * 16
     if byte < shared.band_bytes:
         records = p.bands + first_band(config, p, tile, step) * bands.RECORD_BYTES
-        _copy(shared.bands + byte, records + Int64(byte), Boolean(True))
+        copy_vector(shared.bands + byte, records + Int64(byte), Boolean(True))
 
 
 def await_loads() -> None:
@@ -52,10 +52,10 @@ def _load(
     for down in range(0, matrix.tile.rows, pitch):
         for along in range(0, matrix.tile.row_bytes, matrix.tile.span):
             exists = (row + down < rows) & (byte + along < 2 * width)
-            _copy(matrix.moved(target, down, along), source + along, exists)
+            copy_vector(matrix.moved(target, down, along), source + along, exists)
         source += getattr(p, f"{name}_row_stride") * (2 * pitch)
 
 
-def _copy(target: Int32, source: Int64, exists: Boolean) -> None:
+def copy_vector(target: Int32, source: Int64, exists: Boolean) -> None:
     text = "{ .reg .pred skip; not.pred skip, $2; cp.async.cg.shared.global [$0], [$1], 16, skip; }"
     ptx.asm(text, [], target, source, exists)

@@ -15,7 +15,17 @@ from ...common import ptx
 from ...common.parameters import Group, strided
 from .. import bands, modifiers
 from ..output import KEY_GRADIENTS, KeyGradient
-from ..tile import WORK, Step, await_turn, claim_tile, first_band, pass_turn, read_tile, write_tile
+from ..tile import (
+    WORK,
+    Step,
+    Tile,
+    await_turn,
+    claim_tile,
+    first_band,
+    pass_turn,
+    read_tile,
+    write_tile,
+)
 from ..weights import Constants, Weights
 from .layout import Config, Shared
 from .loader import await_loads, load_keys, load_step
@@ -50,28 +60,32 @@ class Warp(Traced):
 
     @cute.jit
     def run(self) -> None:
-        config, p, shared = self.config, self.p, self.shared
         record = self.claim(Int32(0))
-        while read_tile(shared.record).steps >= 0:
-            tile = read_tile(shared.record)
+        while read_tile(self.shared.record).steps >= 0:
+            tile = read_tile(self.shared.record)
             self.dk.fill(0.0)
             self.dv.fill(0.0)
             if tile.steps > 0:
-                step, steps = Step(tile.top_row, Int32(0)), tile.steps
-                load_keys(config, p, shared, tile)
-                load_step(config, p, shared, tile, step)
-                constants = self.weights.begin(shared.record)
-                await_loads()
-                while steps > 0:
-                    steps -= 1
-                    self.add_key_gradients(constants, step)
-                    self.add_query_gradients(step, steps)
-                    step = step.following(p, config.tile_rows)
-            tile = read_tile(shared.record)
+                self.sweep(tile)
+            tile = read_tile(self.shared.record)
             self.grad_v.store(tile, self.dv)
             self.grad_k.store(tile, self.dk)
             cute.arch.barrier()
             record = self.claim(record)
+
+    @cute.jit
+    def sweep(self, tile: Tile) -> None:
+        config, p, shared = self.config, self.p, self.shared
+        step, steps = Step(tile.top_row, Int32(0)), tile.steps
+        load_keys(config, p, shared, tile)
+        load_step(config, p, shared, tile, step)
+        constants = self.weights.begin(shared.record)
+        await_loads()
+        while steps > 0:
+            steps -= 1
+            self.add_key_gradients(constants, step)
+            self.add_query_gradients(step, steps)
+            step = step.following(p, config.tile_rows)
 
     @cute.jit
     def claim(self, record: Int32) -> Int32:

@@ -105,4 +105,6 @@ def attention_varlen_backward(
 
 def _name_results(results: tuple[Array, ...], has_sinks: bool) -> Gradients:
     """A plan's results are those of q, k and v, then of the bias and the sinks if there are any."""
-    return Gradients(*results[:-1], sinks=results[-1]) if has_sinks else Gradients(*results)
+    if has_sinks:
+        return Gradients(*results[:-1])._replace(sinks=results[-1])
+    return Gradients(*results)

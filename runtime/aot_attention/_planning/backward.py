@@ -1,8 +1,11 @@
 """Plans `attention_backward` and `attention_varlen_backward`: checks, results and copies."""
 
+from collections.abc import Callable
+
 from .._errors import InvalidArgument, Unsupported
 from .._plan import Call, Operation, Plan
 from .backward_launch import Backward, plan_backward
+from .backward_order import packs_keys
 from .builder import PlanBuilder, View, round_up
 from .checks import check_element_alignment, exact, flag, integer, required
 from .copy import plan_copy
@@ -35,10 +38,7 @@ def _plan_attention_backward(call: Call) -> Plan:
 
 def _plan_attention_varlen_backward(call: Call) -> Plan:
     builder = PlanBuilder(call)
-    if "page_table" in call.arrays:
-        raise Unsupported(
-            "page_table has no backward pass: gather k and v into (tokens, kv_heads, dim) arrays"
-        )
+    refuse_pages(builder)
     operands = _read_operands(builder, PACKED)
     required(builder, "cu_seqlens_k", ("batch + 1",))
     batch, lengths = _read_packed_lengths(builder, paged=False)
@@ -46,6 +46,13 @@ def _plan_attention_varlen_backward(call: Call) -> Plan:
         integer(hint, call.options[hint], least=0)
     read_splits(builder)
     return _plan(builder, operands, batch, lengths)
+
+
+def refuse_pages(builder: PlanBuilder) -> None:
+    if "page_table" in builder.call.arrays:
+        raise Unsupported(
+            "page_table has no backward pass: gather k and v into (tokens, kv_heads, dim) arrays"
+        )
 
 
 def _read_operands(builder: PlanBuilder, axes: tuple[str, ...]) -> tuple[View, View, View]:
@@ -69,10 +76,12 @@ def _plan(
     def batched(view: View) -> View:
         return view if outer else view.with_axis(0, batch)
 
-    grad_out, out = (batched(_given(builder, n, out_shape, q.dtype)) for n in ("grad_out", "out"))
-    lse = batched(_given(builder, "lse", lse_shape, "float32"))
+    grad_out, out = (
+        batched(read_given(builder, n, out_shape, q.dtype)) for n in ("grad_out", "out")
+    )
+    lse = batched(read_given(builder, "lse", lse_shape, "float32"))
     grad_lse = exact(builder, "grad_lse", lse_shape, "float32")
-    grad_q, grad_k, grad_v = (batched(_gradient(builder, name)) for name in "qkv")
+    grad_q, grad_k, grad_v = (batched(read_gradient(builder, name)) for name in "qkv")
     q, k, v = map(batched, operands)
     mask, scores, pack_gqa = read_mask(builder), read_scores(builder, q, k), read_pack_gqa(builder)
     options = builder.call.options
@@ -89,11 +98,11 @@ def _plan(
         grad_sinks=_optional_gradient(builder, "sinks", scores.sinks is not None),
         deterministic=flag("deterministic", options["deterministic"]),
     )
-    _plan_with_copies(builder, backward)
+    plan_with_copies(builder, backward, plan_backward)
     return builder.finish()
 
 
-def _given(builder: PlanBuilder, name: str, shape: tuple[int, ...], dtype: str) -> View:
+def read_given(builder: PlanBuilder, name: str, shape: tuple[int, ...], dtype: str) -> View:
     view = exact(builder, name, shape, dtype)
     if view is None:
         advice = ": call the forward pass with return_lse=True" if name == "lse" else ""
@@ -101,7 +110,7 @@ def _given(builder: PlanBuilder, name: str, shape: tuple[int, ...], dtype: str) 
     return view
 
 
-def _gradient(builder: PlanBuilder, name: str) -> View:
+def read_gradient(builder: PlanBuilder, name: str) -> View:
     spec = builder.call.arrays[name]
     view = builder.result(f"grad_{name}", spec.shape, spec.dtype)
     check_element_alignment(f"grad_{name}", view)
@@ -112,29 +121,30 @@ def _optional_gradient(builder: PlanBuilder, name: str, exists: bool) -> View | 
     if not exists and f"grad_{name}" in builder.call.arrays:
         needed = "an additive bias and return_grad_bias=True" if name == "bias" else name
         raise InvalidArgument(f"grad_{name} needs {needed}: pass that, or leave grad_{name} out")
-    return _gradient(builder, name) if exists else None
+    return read_gradient(builder, name) if exists else None
 
 
-def _plan_with_copies(builder: PlanBuilder, backward: Backward) -> None:
+def plan_with_copies(
+    builder: PlanBuilder, backward: Backward, plan: Callable[[PlanBuilder, Backward], None]
+) -> None:
     """Arrays that kernels cannot use as they lie go through the workspace."""
     problem = stage_inputs(builder, backward.forward, is_cache=False)
     grad_out, out = (
         _stage(builder, view, problem.v.shape[3]) for view in (backward.grad_out, problem.out)
     )
 
-    def writable(view: View) -> View:
+    def writable(view: View, is_packed: bool) -> View:
         shape = (*view.shape[:3], round_up(view.shape[3], _VECTOR_ITEMS))
-        return (
-            view if view.is_vectorized else _scratch(builder, problem.is_packed, shape, view.dtype)
-        )
+        return view if view.is_vectorized else _scratch(builder, is_packed, shape, view.dtype)
 
     targets = (backward.grad_q, backward.grad_k, backward.grad_v)
-    grad_q, grad_k, grad_v = staged = [writable(view) for view in targets]
-    changes = {"grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v, "grad_out": grad_out}
-    plan_backward(builder, backward._replace(forward=problem._replace(out=out), **changes))
-    for source, target in zip(staged, targets, strict=True):
+    packed = (problem.is_packed, packs_keys(problem), packs_keys(problem))
+    grad_q, grad_k, grad_v = staged = list(map(writable, targets, packed))
+    backward = backward._replace(forward=problem._replace(out=out), grad_out=grad_out)
+    plan(builder, backward._replace(grad_q=grad_q, grad_k=grad_k, grad_v=grad_v))
+    for source, target, is_packed in zip(staged, targets, packed, strict=True):
         if source is not target:
-            shape = (1 if problem.is_packed else target.shape[0], *target.shape[1:])
+            shape = (1 if is_packed else target.shape[0], *target.shape[1:])
             plan_copy(builder, source._replace(shape=shape), target._replace(shape=shape))
 
 

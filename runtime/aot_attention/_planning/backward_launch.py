@@ -7,7 +7,7 @@ from .._catalog import Kernel
 from .._errors import Unsupported
 from .._plan import WORKSPACE, Address, Argument
 from .arguments import mask_arguments, modifier_arguments, scale_arguments, strided
-from .backward_order import choose_splits, plan_order
+from .backward_order import choose_splits, packs_keys, plan_order
 from .backward_total import plan_total
 from .builder import PlanBuilder, View, ceil_div
 from .items import DTYPE_CODES
@@ -15,10 +15,11 @@ from .problem import UNBOUNDED, Lengths, Problem
 from .tensor_maps import rows_map
 
 # kernels/backward/bands.py explains these.
-_BAND_ROWS, _RECORD_WORDS, _SINK_TERM = 16, 64, 196
+BAND_ROWS = 16
+_RECORD_WORDS, _SINK_TERM = 64, 196
 _GAPS = 2
 _SPAN = 128
-_FAMILIES = ("backward_hopper", "backward_wide", "backward_ampere")  # fastest first
+_FAMILIES = ("backward_hopper", "backward_wide", "backward_ampere")
 _ROW_AXES = ("batch", "row", "head")
 
 
@@ -31,60 +32,102 @@ class Backward(NamedTuple):
     grad_q: View
     grad_k: View
     grad_v: View
-    grad_bias: View | None  # with the caller's own shape
-    grad_sinks: View | None
-    deterministic: bool
+    grad_bias: View | None = None  # with the caller's own shape
+    grad_sinks: View | None = None
+    deterministic: bool = False
+
+
+class Bands:
+    """The records and sums of the queries, and the kernels that begin and end them."""
+
+    def __init__(self, builder: PlanBuilder, backward: Backward, rows: int, columns: int) -> None:
+        self._builder, self._backward = builder, backward
+        problem = backward.forward
+        batch, queries, heads, dim = problem.q.shape
+        each = ceil_div(queries, rows)
+        blocks = queries // rows + batch + _GAPS if problem.is_packed else batch * each
+        self._shape = shape = (heads, blocks * rows // BAND_ROWS)
+        if math.prod(shape) >= UNBOUNDED:
+            raise Unsupported("q has 2^34 rows or more, padded; divide it into several calls")
+        self._records = builder.scratch((*shape, _RECORD_WORDS), "float32")
+        self._lengths = problem.lengths or Lengths()
+        self.arguments: dict[str, Argument] = {
+            **scale_arguments(problem.scores),
+            **strided("cu_seqlens_q", self._lengths.cu_seqlens_q, "batch"),
+            "bands": self._records.address,
+            "sums": builder.scratch((*shape, BAND_ROWS * columns), "float32").address,
+            "counter": builder.scratch((4,), "int32").address,
+            "head_blocks": blocks if heads else 0,
+            "sequence_blocks": 1 if problem.is_packed else max(each, 1),
+            "packed": int(problem.is_packed),
+            "tile_rows": rows,
+            "sum_columns": columns,
+            "sequences": batch,
+            "query_rows": queries,
+            "heads": max(heads, 1),
+            "group": problem.group if heads else 1,
+            "dim": dim,
+            "value_dim": problem.v.shape[3],
+            "dtype": DTYPE_CODES[problem.q.dtype],
+        }
+
+    @property
+    def sink_terms(self) -> View:
+        """(bands, heads)"""
+        records = self._records
+        start = Address(records.address.buffer, records.address.offset + _SINK_TERM)
+        return View(start, records.shape[1::-1], records.strides[1::-1], "float32")
+
+    def prepare(self) -> None:
+        backward = self._backward
+        own = {
+            **strided("grad_out", backward.grad_out, *_ROW_AXES),
+            **strided("out", backward.forward.out, *_ROW_AXES),
+            **strided("lse", backward.forward.lse, "batch", "head", "row"),
+            **strided("grad_lse", backward.grad_lse, "batch", "head", "row"),
+            **strided("seqused_q", self._lengths.seqused_q, "batch"),
+        }
+        self._launch("backward_prepare", own)
+
+    def finish(self) -> None:
+        self._launch("backward_finish", strided("grad_q", self._backward.grad_q, *_ROW_AXES))
+
+    def _launch(self, family: str, own: dict[str, Argument]) -> None:
+        kernel = self._builder.kernel(family)
+        grid = max(ceil_div(math.prod(self._shape) * 32, kernel.threads), 1)
+        self._builder.launch(kernel, grid, self.arguments | own)
 
 
 def plan_backward(builder: PlanBuilder, backward: Backward) -> None:
     """Every array of rows must be vectorized."""
     problem = backward.forward
-    batch, _, heads, dim = problem.q.shape
-    kernel = _choose_kernel(builder, problem)
-    records, shared = _plan_bands(builder, problem, kernel)
+    kernel = choose_kernel(builder, problem, _FAMILIES)
+    bands = Bands(builder, backward, kernel.size("tile_rows"), kernel.size("head_dim"))
     bias_sums = _plan_bias_sums(builder, backward, kernel)
-    lengths = problem.lengths or Lengths()
-    shared |= {
-        **scale_arguments(problem.scores),
-        **strided("cu_seqlens_q", lengths.cu_seqlens_q, "batch"),
-        **strided("grad_out", backward.grad_out, *_ROW_AXES),
-        "counter": builder.scratch((4,), "int32").address,
-        "sequences": batch,
-        "query_rows": problem.q.shape[1],
-        "heads": max(heads, 1),
-        "group": problem.group if heads else 1,
-        "dim": dim,
-        "value_dim": problem.v.shape[3],
-        "dtype": DTYPE_CODES[problem.q.dtype],
-    }
-    prepare = builder.kernel("backward_prepare")
-    grid = max(ceil_div(math.prod(records.shape[:2]) * 32, prepare.threads), 1)
-    own = {
-        **strided("out", problem.out, *_ROW_AXES),
-        **strided("lse", problem.lse, "batch", "head", "row"),
-        **strided("grad_lse", backward.grad_lse, "batch", "head", "row"),
-        **strided("seqused_q", lengths.seqused_q, "batch"),
-    }
-    builder.launch(prepare, grid, shared | own)
-    if math.prod(problem.k.shape[1:]) and (batch or problem.is_packed):
-        _plan_tiles(builder, backward, kernel, shared | _bias_arguments(bias_sums, problem))
-    own = strided("grad_q", backward.grad_q, *_ROW_AXES)
-    builder.launch(builder.kernel("backward_finish"), grid, shared | own)
-
+    bands.prepare()
+    if has_keys(problem):
+        splits = choose_splits(builder.device, problem, kernel)
+        grid, order = plan_order(builder, problem, kernel, splits, backward.deterministic)
+        scores = mask_arguments(problem) | _bias_arguments(bias_sums, problem)
+        launch_tiles(builder, backward, kernel, (grid, splits), bands.arguments | order | scores)
+    bands.finish()
     if bias_sums is not None and backward.grad_bias is not None:
         plan_total(builder, bias_sums, backward.grad_bias)
     if backward.grad_sinks is not None:
-        start = Address(records.address.buffer, records.address.offset + _SINK_TERM)
-        terms = View(start, records.shape[1::-1], records.strides[1::-1], "float32")
-        plan_total(builder, terms, backward.grad_sinks)
+        plan_total(builder, bands.sink_terms, backward.grad_sinks)
 
 
-def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
+def has_keys(problem: Problem) -> bool:
+    """Packed rows outside every sequence count, since their gradients must be written."""
+    return bool(math.prod(problem.k.shape[1:]) and (problem.k.shape[0] or packs_keys(problem)))
+
+
+def choose_kernel(builder: PlanBuilder, problem: Problem, families: tuple[str, ...]) -> Kernel:
     """The narrowest variant that holds the problem. Among equals, the first that fits the GPU."""
     device, dims = builder.device, (problem.q.shape[3], problem.v.shape[3])
     kernels = [
         kernel
-        for family in _FAMILIES
+        for family in families
         for kernel in device.catalog.family(family, device.arch)
         if kernel.config["dtype"] == problem.q.dtype
         and kernel.size("head_dim") >= dims[0]
@@ -102,29 +145,6 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
     return min(
         kernels, key=lambda k: (k.size("head_dim") + k.size("value_dim"), k.size("modifiers"))
     )
-
-
-def _plan_bands(
-    builder: PlanBuilder, problem: Problem, kernel: Kernel
-) -> tuple[View, dict[str, Argument]]:
-    """The records, (heads, bands, words), and the arguments that describe them and the sums."""
-    batch, queries, heads, _ = problem.q.shape
-    tile_rows, columns = kernel.size("tile_rows"), kernel.size("head_dim")
-    each = ceil_div(queries, tile_rows)
-    blocks = queries // tile_rows + batch + _GAPS if problem.is_packed else batch * each
-    shape = (heads, blocks * tile_rows // _BAND_ROWS)
-    if math.prod(shape) >= UNBOUNDED:
-        raise Unsupported(f"q has shape {problem.q.shape}; divide it into calls of fewer rows")
-    records = builder.scratch((*shape, _RECORD_WORDS), "float32")
-    return records, {
-        "bands": records.address,
-        "sums": builder.scratch((*shape, _BAND_ROWS * columns), "float32").address,
-        "head_blocks": blocks if heads else 0,
-        "sequence_blocks": 1 if problem.is_packed else max(each, 1),
-        "packed": int(problem.is_packed),
-        "tile_rows": tile_rows,
-        "sum_columns": columns,
-    }
 
 
 def _plan_bias_sums(builder: PlanBuilder, backward: Backward, kernel: Kernel) -> View | None:
@@ -155,13 +175,15 @@ def _bias_arguments(sums: View | None, problem: Problem) -> dict[str, Argument]:
     }
 
 
-def _plan_tiles(
-    builder: PlanBuilder, backward: Backward, kernel: Kernel, shared: dict[str, Argument]
+def launch_tiles(
+    builder: PlanBuilder,
+    backward: Backward,
+    kernel: Kernel,
+    division: tuple[int, int],
+    arguments: dict[str, Argument],
 ) -> None:
-    problem = backward.forward
-    splits = choose_splits(builder.device, problem, kernel)
-    grid, order = plan_order(builder, problem, kernel, splits, backward.deterministic)
-    arguments = shared | order | mask_arguments(problem)
+    """Adds the arrays to the main kernel's arguments. `division` is its grid and its splits."""
+    problem, (grid, splits) = backward.forward, division
     arguments["deterministic"] = int(backward.deterministic)
     sources = {"q": problem.q, "grad_out": backward.grad_out, "k": problem.k, "v": problem.v}
     for name, view in sources.items():
@@ -176,7 +198,7 @@ def _plan_tiles(
     for name, target in (("grad_k", backward.grad_k), ("grad_v", backward.grad_v)):
         written = target
         if splits > 1:
-            shape = (1 if problem.is_packed else target.shape[0], *target.shape[1:])
+            shape = (1 if packs_keys(problem) else target.shape[0], *target.shape[1:])
             batch, keys, kv_heads, width = shape
             written = builder.scratch((batch, keys, kv_heads * splits, width), "float32")
             strides = (width, *written.strides[:2], width * splits, 1)

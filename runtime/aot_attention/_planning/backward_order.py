@@ -13,10 +13,14 @@ _LEAST_WAVES = 2  # with fewer, the longest tile of a causal mask outlasts all t
 _SECTION_SETS, _ORDERED_SECTION_SETS = 1, 4
 
 
+def packs_keys(problem: Problem) -> bool:
+    return problem.lengths is not None and problem.lengths.cu_seqlens_k is not None
+
+
 def choose_splits(device: Device, problem: Problem, kernel: Kernel) -> int:
     """Into how many equal sets a GQA group is cut, for there to be enough tiles."""
     batch, keys, kv_heads, _ = problem.k.shape
-    tiles = (1 if problem.is_packed else batch) * ceil_div(keys, kernel.size("tile_keys"))
+    tiles = (1 if packs_keys(problem) else batch) * ceil_div(keys, kernel.size("tile_keys"))
     wanted = ceil_div(int(0.95 * _LEAST_WAVES * device.multiprocessors), tiles * kv_heads)
     group = max(problem.group, 1)
     return next((n for n in range(wanted, group) if not group % n), group)
@@ -28,10 +32,10 @@ def plan_order(
     """The grid and the arguments. For ragged sequences, this launches the table's kernel too."""
     device, tile_keys = builder.device, kernel.size("tile_keys")
     batch, keys, kv_heads, dim = problem.k.shape
-    records, head_sets = batch + _GAPS * problem.is_packed, kv_heads * splits
+    records, head_sets = batch + _GAPS * packs_keys(problem), kv_heads * splits
     tiles, set_heads = ceil_div(keys, tile_keys), problem.group // splits
     most_tiles = batch * tiles
-    if problem.is_packed:
+    if packs_keys(problem):
         most_tiles = (keys + min(records, keys) * (tile_keys - 1)) // tile_keys
     if most_tiles * head_sets >= UNBOUNDED:
         raise Unsupported(

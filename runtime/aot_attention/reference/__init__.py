@@ -14,6 +14,7 @@ from ._forward import attention, attention_varlen
 from ._merge import merge_states
 from ._rotary import apply_rotary
 from ._sparse import selected_attention
+from ._sparse_backward import selected_attention_backward
 
 __all__ = [
     "append_kv",
@@ -27,4 +28,5 @@ __all__ = [
     "mla_decode",
     "nsa",
     "selected_attention",
+    "selected_attention_backward",
 ]

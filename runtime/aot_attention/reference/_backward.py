@@ -12,7 +12,7 @@ from ._arrays import Floats, floats, host, lengths, segments, stretched
 from ._softmax import Scores, Sequence, Softmax
 
 
-class _Flows(NamedTuple):
+class Flows(NamedTuple):
     """One sequence's gradients: two that are read, and views to add to."""
 
     out: Floats  # (queries, heads, value_dim)
@@ -60,11 +60,11 @@ def attention_backward(
     q, k, v = floats("q", q, 4), floats("k", k, 4), floats("v", v, 4)
     batch, queries, heads, _ = q.shape
     grad_out = floats("grad_out", grad_out, 4)
-    grad_lse = _lse_gradient(grad_lse, (batch, heads, queries))
+    grad_lse = lse_gradient(grad_lse, (batch, heads, queries))
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
     )
-    derivative = _Derivative(scores, batch, q, k, grad_lse)
+    derivative = Derivative(scores, batch, q, k, grad_lse)
     dq, dk, dv = (np.zeros(array.shape) for array in (q, k, v))
     full = None if bias is None else stretched("bias", bias, (batch, heads, queries, k.shape[1]))
     wanted = full is not None and full.dtype != np.bool_ and return_grad_bias
@@ -73,7 +73,7 @@ def attention_backward(
     used_k = lengths("seqused_k", seqused_k, [k.shape[1]] * batch)
     for i, (m, n) in enumerate(zip(used_q, used_k, strict=True)):
         own_bias, own_dbias = (x if x is None else x[i, :, :m, :n] for x in (full, dbias))
-        flows = _Flows(
+        flows = Flows(
             grad_out[i, :m], grad_lse[i, :, :m], dq[i, :m], dk[i, :n], dv[i, :n], own_dbias
         )
         derivative.add(i, Sequence(q[i, :m], k[i, :n], v[i, :n], own_bias), flows)
@@ -124,26 +124,26 @@ def attention_varlen_backward(
         raise Unsupported("page_table has no backward pass: gather k and v into packed arrays")
     q, k, v = floats("q", q, 3), floats("k", k, 3), floats("v", v, 3)
     grad_out = floats("grad_out", grad_out, 3)
-    grad_lse = _lse_gradient(grad_lse, (q.shape[1], len(q)))
+    grad_lse = lse_gradient(grad_lse, (q.shape[1], len(q)))
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
     )
     owned = segments(cu_seqlens_k, len(k))
-    derivative = _Derivative(scores, len(owned), q, k, grad_lse)
+    derivative = Derivative(scores, len(owned), q, k, grad_lse)
     dq, dk, dv = (np.zeros(array.shape) for array in (q, k, v))
     used = lengths("seqused_k", seqused_k, [keys.stop - keys.start for keys in owned])
     for i, rows in enumerate(segments(cu_seqlens_q, len(q))):
         keys = slice(owned[i].start, owned[i].start + used[i])
-        flows = _Flows(grad_out[rows], grad_lse[:, rows], dq[rows], dk[keys], dv[keys])
+        flows = Flows(grad_out[rows], grad_lse[:, rows], dq[rows], dk[keys], dv[keys])
         derivative.add(i, Sequence(q[rows], k[keys], v[keys]), flows)
     return Gradients(dq, dk, dv, None, derivative.grad_sinks())
 
 
-def _lse_gradient(array: Any, shape: tuple[int, ...]) -> Floats:
+def lse_gradient(array: Any, shape: tuple[int, ...]) -> Floats:
     return stretched("grad_lse", 0.0 if array is None else array, shape).astype(np.float64)
 
 
-class _Derivative(Softmax):
+class Derivative(Softmax):
     def __init__(self, scores: Scores, batch: int, q: Floats, k: Floats, grad_lse: Floats) -> None:
         super().__init__(scores, batch, q, k)
         # It starts as if no row saw a key, so that each one's LSE were its sink.
@@ -154,7 +154,7 @@ class _Derivative(Softmax):
             return None
         return np.where(np.isneginf(self._sinks), 0.0, self._grad_sinks)
 
-    def add(self, entry: int, sequence: Sequence, flows: _Flows) -> None:
+    def add(self, entry: int, sequence: Sequence, flows: Flows) -> None:
         (queries, heads, _), (keys, kv_heads, _) = sequence.q.shape, sequence.k.shape
         if not queries or not keys:
             return

@@ -1,0 +1,266 @@
+"""The backward pass of selected attention, on both architectures: schedule.py with gathered rows.
+
+A block holds 64 keys. It scans the block indices of a stretch of queries, lists those that chose
+any of its keys, and takes their heads as the rows of its steps. So a repeated index counts once,
+and no inverse index is stored. Every query chooses the first block, so a tile's stretches are dealt
+out to `splits` work items.
+
+Here a band is 16 heads of one query: the other kernels see the two axes exchanged.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
+
+from aot_build.declaration import Declaration, Parameters
+
+from ...common import ptx
+from ...common.fragments import THREAD_ROWS, by_rows, row_length
+from ...common.parameters import Group, strided
+from ...common.softmax import LOG2_E
+from ...support.instructions import await_predecessor, load, select
+from ...support.items import address_in, load_entry
+from .. import bands
+from ..tile import Step, Tile, read_tile
+from ..weights import Constants, Weights
+from . import layout, schedule
+from .loader import await_loads, copy_vector, load_keys
+
+_STRETCH = 1024  # queries
+_KEY_GROUPS = 4  # of 16 keys. An entry of the list is a query, above a bit for each group.
+_SLOTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Config(layout.Config):
+    tile_keys: int = 16 * _KEY_GROUPS
+    team: int = 2
+    modifiers: bool = False
+    min_blocks: int = 1
+    arch: str = "sm_80"
+
+
+class Shared(layout.Shared):
+    def __init__(self, config: Config, base: Int32 | int) -> None:
+        super().__init__(config, base)
+        # Laid out like the records: how many keys of each group each row sees.
+        self.limits = self._take(self.band_bytes)
+        self.list, self.count = self._take(4 * _STRETCH), self._take(4)
+
+
+def declare(config: Config) -> Declaration:
+    parameters: Group = {
+        **schedule.declare(config).parameters,
+        **strided("block_indices", "batch", "row", "head", "slot"),
+        **strided("block_counts", "batch", "row", "head"),
+        **dict.fromkeys(("slots", "block_shift", "group"), "i32"),
+    }
+    return Declaration(
+        parameters,
+        config.threads,
+        Shared(config, base=0).size,
+        config.min_blocks,
+        waits_for_predecessor=config.arch == "sm_90",
+    )
+
+
+@cute.jit
+def run(config: Constexpr, p: Parameters) -> None:
+    shared = Shared(config, Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint()))
+    await_predecessor(config.arch)
+    Warp(config, p, shared, Int32(cute.arch.thread_idx()[0] >> 5)).run()
+
+
+class _Stretch(NamedTuple):
+    first_query: Int32  # within the sequence
+    rows: Int32  # listed queries times the group
+
+
+class _Row(NamedTuple):
+    exists: Boolean
+    query: Int32  # within the sequence
+    head: Int32
+    groups: Int32  # a bit for each that it chose
+
+
+class _SelectedWeights(Weights):
+    def __init__(
+        self, config: Config, p: Parameters, shared: Shared, key: Int32, query: Int32
+    ) -> None:
+        super().__init__(config, p, key, query, config.tile_rows // config.team)
+        self._limits = self._own(shared.limits) + key * 4
+
+    def is_plain(self, constants: Constants, step: Step, records: Int32) -> Boolean:
+        return Boolean(False)
+
+    def weigh(
+        self,
+        constants: Constants,
+        step: Step,
+        records: Int32,
+        is_plain: Boolean,
+        scores: cute.Tensor,
+    ) -> None:
+        rows, lane, scale = by_rows(scores), cute.arch.lane_idx(), read_tile(constants.record).scale
+        for i in range(cute.size(scores)):
+            scores[i] = ptx.compute("mul.rn.f32", Float32, scores[i], scale)
+        self._multiply_add(rows, Float32(1.0), records, bands.SHIFT)
+        for band in range(row_length(rows) // 4):
+            address = self._limits + (lane & 3) * 16 + band * bands.RECORD_BYTES
+            for i, limit in enumerate(ptx.load_vector(address, Int32, 4), 4 * band):
+                for r in THREAD_ROWS:
+                    exponent = ptx.compute("min.NaN.f32", Float32, rows[r, i] * LOG2_E, Float32(0))
+                    rows[r, i] = select((lane >> 2) + 8 * r < limit, ptx.exp2(exponent), 0.0)
+
+
+class Warp(schedule.Warp):
+    config: Config
+    shared: Shared
+
+    def __init__(self, config: Config, p: Parameters, shared: Shared, warp: Int32) -> None:
+        super().__init__(config, p, shared, warp)
+        self.weights = _SelectedWeights(config, p, shared, self.products.key, self.products.query)
+
+    @cute.jit
+    def sweep(self, tile: Tile) -> None:
+        config, p, shared = self.config, self.p, self.shared
+        load_keys(config, p, shared, tile)
+        constants = self.weights.begin(shared.record)
+        query = ptx.maximum(tile.diagonal - p.window_right, 0)
+        query += (tile.head_set - tile.kv_head * p.splits) * _STRETCH
+        while query < read_tile(shared.record).query_length:
+            stretch, row = _Stretch(query, self.list_queries(query) * p.group), Int32(0)
+            if stretch.rows > 0:
+                self.gather(stretch, row)
+            await_loads()
+            while row < stretch.rows:
+                self.add_key_gradients(constants, Step(row, Int32(0)))
+                cute.arch.barrier()
+                if row + config.tile_rows < stretch.rows:
+                    self.gather(stretch, row + config.tile_rows)
+                self.scatter(stretch, row)
+                await_loads()
+                row += config.tile_rows
+            query += p.splits * _STRETCH
+        await_loads()
+
+    @cute.jit
+    def list_queries(self, first_query: Int32) -> Int32:
+        """Returns how many chose any of the tile's keys."""
+        shared, tile = self.shared, read_tile(self.shared.record)
+        thread = cute.arch.thread_idx()[0]
+        ptx.store(shared.count, Int32(0), where=thread == 0)
+        cute.arch.barrier()
+        end = ptx.minimum(tile.query_length - first_query, _STRETCH)
+        for query in cutlass.range(thread, end, self.config.threads, unroll=1):
+            groups = self.chosen_groups(tile, first_query + query)
+            if groups != 0:
+                place = ptx.asm("atom.shared.add.s32 $0, [$1], 1;", [Int32], shared.count)[0]
+                ptx.store(shared.list + place * 4, query << _KEY_GROUPS | groups)
+        cute.arch.barrier()
+        return ptx.load(shared.count)
+
+    @cute.jit
+    def chosen_groups(self, tile: Tile, query: Int32) -> Int32:
+        p = self.p
+        place = {"batch": tile.batch, "row": tile.query_start + query, "head": tile.kv_head}
+        slots, groups = p.slots, Int32(0)
+        if p.block_counts != 0:
+            slots = ptx.minimum(load_entry(p, "block_counts", **place), slots)
+        address = address_in(p, "block_indices", 4, **place)
+        while slots > 0:
+            groups |= self._match(tile, address, slots)
+            address += p.block_indices_slot_stride * (4 * _SLOTS_AT_ONCE)
+            slots -= _SLOTS_AT_ONCE
+        return groups
+
+    def _match(self, tile: Tile, address: Int64, slots: Int32) -> Int32:
+        p, groups = self.p, Int32(0)
+        first_block = tile.number * self.config.tile_keys >> p.block_shift
+        shift = ptx.minimum(p.block_shift - 4, 2)  # a block covers 2^shift of the tile's groups
+        bits = ~ptx.bits_from(Int32(1) << shift)
+        steps = [p.block_indices_slot_stride * (4 * i) for i in range(_SLOTS_AT_ONCE)]
+        for block in [load(address + step, 4, slots > i, -1)[0] for i, step in enumerate(steps)]:
+            is_inside = Uint32(block - first_block) < Uint32(Int32(_KEY_GROUPS) >> shift)
+            groups |= select(is_inside, bits << ((block - first_block & 3) << shift), 0)
+        return groups
+
+    def read_row(self, tile: Tile, stretch: _Stretch, row: Int32) -> _Row:
+        exists = row < stretch.rows
+        place, member = ptx.divide(select(exists, row, 0), self.p.group)
+        entry = ptx.load(self.shared.list + place * 4)
+        query = stretch.first_query + (entry >> _KEY_GROUPS)
+        return _Row(exists, query, tile.kv_head * self.p.group + member, select(exists, entry, 0))
+
+    def band_of(self, tile: Tile, row: _Row) -> Int64:
+        block = tile.batch * self.p.sequence_blocks + (row.head >> 4)
+        return bands.first_band(self.p, tile.query_start + row.query, block, bands.ROWS)
+
+    def gather(self, stretch: _Stretch, first_row: Int32) -> None:
+        """Eight threads take a row: they copy its Q and dO, and one word each of its statistics."""
+        p, shared, tile = self.p, self.shared, read_tile(self.shared.record)
+        thread = cute.arch.thread_idx()[0]
+        part = thread & 7
+        for down in range(0, self.config.tile_rows, self.config.threads // 8):
+            index = (thread >> 3) + down
+            row = self.read_row(tile, stretch, first_row + index)
+            place = {"batch": tile.batch, "row": tile.query_start + row.query, "head": row.head}
+            arrays = ("q", shared.q, p.dim), ("grad_out", shared.grad_out, p.value_dim)
+            for name, matrix, width in arrays:
+                source = address_in(p, name, 2, **place) + Int64(part * 16)
+                for along in range(0, matrix.tile.row_bytes, matrix.tile.span):
+                    target = matrix.moved(matrix.at(index, part * 16), 0, along)
+                    copy_vector(
+                        target, source + along, row.exists & (part * 8 + along // 2 < width)
+                    )
+
+            own = (index >> 4) * bands.RECORD_BYTES + bands.place_of(index & 15)
+            seen = ptx.minimum(row.query - tile.diagonal + 1 + p.window_right, tile.keys)
+            limit = select((row.groups >> part & 1) != 0, seen - 16 * part, 0)
+            ptx.store(shared.limits + own + part * 64, limit, where=part < _KEY_GROUPS)
+            vector = select(part == 0, Int32(bands.SHIFT), bands.DELTA)
+            source = p.bands + self.band_of(tile, row) * bands.RECORD_BYTES
+            source += Int64(bands.place_of(row.head & 15) + vector)
+            text = "@$3 cp.async.ca.shared.global [$0], [$1], 4, $2;"
+            size = select(row.exists, Int32(4), 0)
+            ptx.asm(text, [], shared.bands + own + vector, source, size, part < 2)
+
+    @cute.jit
+    def scatter(self, stretch: _Stretch, first_row: Int32) -> None:
+        """Computes the rows' dQ, and adds it to their sums."""
+        sums = self.products.query_gradients()
+        if const_expr(self.config.arch == "sm_90"):
+            if self.p.group & 15 == 0:
+                self._add_rows(stretch, first_row, sums, words=4)
+            else:
+                self._add_rows(stretch, first_row, sums, words=2)
+        else:
+            self._add_rows(stretch, first_row, sums, words=1)
+
+    def _add_rows(
+        self, stretch: _Stretch, first_row: Int32, sums: list[cute.Tensor], words: int
+    ) -> None:
+        """With `words` in each reduction. Four hold two rows, which must be eight heads apart."""
+        products, lane, tile = self.products, cute.arch.lane_idx(), read_tile(self.shared.record)
+        lane_bytes, word_bytes = (4, 128) if words == 1 else (16, 4)
+        operands = (
+            f".v{words}.f32 [$0], {ptx.registers(2, words)}" if words > 1 else ".f32 [$0], $2"
+        )
+        for band, values in enumerate(sums):
+            for r in THREAD_ROWS[: 1 if words == 4 else 2]:
+                index = (products.band + band) * bands.ROWS + (lane >> 2) + 8 * r
+                row = self.read_row(tile, stretch, first_row + index)
+                own = ((row.head & 7) * 4 + (lane & 3)) * lane_bytes + (
+                    row.head >> 2 & 2
+                ) * word_bytes
+                own += products.column * (bands.FRAGMENT_BYTES // 8)
+                start = bands.sums_address(self.p, self.band_of(tile, row), self.config.head_dim)
+                for fragment in range(cute.size(values) // 4):
+                    for word in range(0, 2, words):
+                        place = (fragment // 2 * 8 + fragment % 2) * bands.FRAGMENT_BYTES
+                        address = start + Int64(own) + (place + word * word_bytes)
+                        run = [values[4 * fragment + 2 * r + word + i] for i in range(words)]
+                        text = f"@$1 red.relaxed.gpu.global.add{operands};"
+                        ptx.asm(text, [], address, row.exists, *run)

@@ -1,0 +1,1 @@
+from forward.conftest import rng, torch  # noqa: F401

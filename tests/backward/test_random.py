@@ -1,0 +1,108 @@
+"""Seeded random combinations of every option."""
+
+import numpy as np
+import pytest
+
+from aot_attention import _driver
+from checking import guarded, ints, normal
+from device_views import padded, shifted, stepped, transposed
+from forward.operands import Heads, factors, slopes
+
+from .gradients import check
+
+EMULATED_DRAWS, DRAWS = 24, 150
+
+
+class Draw:
+    def __init__(self, seed):
+        self.rng = rng = np.random.default_rng(seed)
+        dim, other = (self.pick(64, 128, 128, 192, 256, *rng.integers(1, 200, 2)) for _ in range(2))
+        kv_heads, group = self.pick(1, 1, 2), self.pick(1, 1, 2, 3, 4)
+        widths = int(dim), int(self.pick(dim, dim, other))
+        self.shape = Heads(kv_heads * group, kv_heads, *widths, self.pick("float16", "bfloat16"))
+        batch = self.pick(1, 2, 3)
+        self.queries = [self._length(min(500 // self.shape.heads, 280)) for _ in range(batch)]
+        self.keys = [self._length(300) for _ in range(batch)]
+        # Enough values that the baseline's largest error is no matter of luck.
+        self.queries[0], self.keys[0] = self.queries[0] + 16, self.keys[0] + 16
+        self.options = self._scores(batch)
+        q, k, v, *starts = self._batched() if seed % 3 else self._packed()
+        grad_out = normal(rng, (*q.shape[:-1], v.shape[-1]), q.dtype)
+        grad_out[np.isnan(q[..., 0])] = np.nan
+        if self.chance(0.4):
+            grad_lse = normal(rng, q.shape[:-1], "float32").swapaxes(-1, -2)
+            self.options["grad_lse"] = grad_lse
+        self.args = (*map(self._layout, (q, k, v)), *starts)
+        self.options |= {"grad_out": self._layout(grad_out), "layout": self._layout}
+        for name, array in zip("qkv", (q, k, v), strict=True):
+            self.options[f"grad_{name}"] = self._layout(guarded(array.shape, array.dtype))
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def chance(self, probability):
+        return bool(self.rng.random() < probability)
+
+    def _length(self, most):
+        return self.pick(0, 1, *map(int, self.rng.integers(2, most, 6)))
+
+    def _scores(self, batch):
+        rng, (heads, kv_heads, *_) = self.rng, self.shape
+        sides = (None, 0, 1, *map(int, rng.integers(2, 200, 3)))
+        choices = {  # each one's probability, and its value
+            "deterministic": (0.5, True),
+            "causal": (0.5, True),
+            "align": (0.3, "top_left"),
+            "window": (0.4, (self.pick(None, *sides[2:]), self.pick(*sides))),
+            "scale": (0.3, self.pick(0.0, -0.07, 0.02, 0.2)),
+            "softcap": (0.2, self.pick(1.0, 30.0)),
+            "alibi_slopes": (0.2, slopes(rng, *self.pick((heads,), (batch, heads)))),
+            "sinks": (0.3, normal(rng, heads, "float32")),
+        }
+        for name in ("q_scale", "k_scale", "v_scale"):
+            choices[name] = (0.15, self.pick(-1.3, factors(rng, batch, kv_heads)))
+        return {name: value for name, (odds, value) in choices.items() if self.chance(odds)}
+
+    def _batched(self):
+        queries, keys, batch = max(self.queries), max(self.keys), len(self.keys)
+        q, k, v = self.shape.batched(self.rng, queries, keys, batch)
+        for name, used, arrays in (("q", self.queries, [q]), ("k", self.keys, [k, v])):
+            if self.chance(0.4):
+                self.options[f"seqused_{name}"] = ints(*used)
+                for array in arrays:
+                    array[np.arange(array.shape[1]) >= ints(*used)[:, None]] = np.nan
+        if self.chance(0.5):
+            sizes = [self.pick(1, size) for size in (batch, self.shape.heads, queries)]
+            bias = normal(self.rng, (*sizes, keys), self.pick("float32", q.dtype))
+            bias[self.rng.random(bias.shape) < 0.1] = -np.inf
+            self.options["bias"] = self._layout(bias > -0.5 if self.chance(0.3) else bias)
+        return q, k, v
+
+    def _packed(self):
+        if self.chance(0.3):
+            self.options["seqused_k"] = ints(*(keys - keys // 7 for keys in self.keys))
+        return self.shape.packed(self.rng, self.queries, self.keys)
+
+    def _layout(self, array):
+        if self.chance(0.7) or array.ndim < 3:
+            return array
+        return self.pick(transposed, padded, shifted, stepped, lambda x: stepped(x, -3, -1))(array)
+
+    def __str__(self):
+        described = {name: getattr(value, "shape", value) for name, value in self.options.items()}
+        return f"{self.shape}, queries {self.queries}, keys {self.keys}, {described}"
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        seed if seed < EMULATED_DRAWS else pytest.param(seed, marks=pytest.mark.gpu)
+        for seed in range(DRAWS)
+    ],
+)
+def test_random_calls(arch, seed):
+    draw = Draw(seed)
+    multiprocessors = draw.pick(None, 1, 3)
+    print(f"{draw}, multiprocessors: {multiprocessors}")
+    with _driver.override(multiprocessors=multiprocessors):
+        check(*draw.args, **draw.options)
