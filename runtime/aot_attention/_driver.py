@@ -63,9 +63,10 @@ def version_text(version: int) -> str:
 def _query(ordinal: int, kernels: Catalog) -> Device:
     version = _native.driver_version()
     if version < kernels.oldest_driver:
+        other_wheel = ", or install the CUDA 12 wheel" if version >= 12000 else ""
         raise DriverError(
             f"the NVIDIA driver supports CUDA {version_text(version)}, but these kernels need "
-            f"{version_text(kernels.oldest_driver)}. Update the driver."
+            f"{version_text(kernels.oldest_driver)}. Update the driver{other_wheel}."
         )
     name, major, minor, *sizes = _native.device_facts(ordinal)
     if major != 8 and (major, minor) != (9, 0):

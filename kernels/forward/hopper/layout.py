@@ -29,8 +29,7 @@ class Config:
     fp8_cache: bool = False  # FP8 keys and values under a 16-bit query
     stages: int = 2
     query_stages: int = 2
-    partial_columns: int = 64  # FP8: of the output in one product that is then added in float32
-    take_turns: bool = True
+    take_turns: bool = True  # whether consumers issue their products in a fixed order
     speed: float = 1.0  # on full tiles, relative to variants that differ only in their tiles
 
     def __post_init__(self) -> None:
@@ -42,9 +41,6 @@ class Config:
             "head_dim and value_dim must be multiples of 32, and of 64 with FP8, up to 256": all(
                 0 < dim <= 256 and dim % (64 if self.converts else 32) == 0
                 for dim in (self.head_dim, self.value_dim)
-            ),
-            "partial_columns must divide an FP8 value_dim": (
-                not self.is_fp8 or self.value_dim % max(self.partial_columns, 1) == 0
             ),
             "stages must be at least 2": self.stages >= 2,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),

@@ -9,6 +9,8 @@ FP8 has no registers for those overlaps, and relies on the other consumers to fi
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
 
+from typing import Any
+
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, select_
 
@@ -26,6 +28,7 @@ from .converter import convert_blocks
 from .layout import Config, Shared
 from .loader import load_blocks
 from .output import finish_row, store_output
+from .promotion import PromotedProduct
 from .rows import Rows
 from .scheduler import schedule_tiles
 from .tile import await_tile, read_tile, uniform
@@ -112,19 +115,14 @@ class Consumer(Traced):
         self.slopes = cute.make_rmem_tensor(2, Float32)
         element = ELEMENT_TYPES[config.dtype]
         self.qk = wgmma.Product(element, config.tile_keys)
-        self.pv = wgmma.Product(
-            element, config.value_dim, a_in_registers=True, transposed=not config.is_fp8
-        )
         self.q = self.qk.shared_a(shared.q.address, shared.q.tile, config.query_stages)
         self.k = self.qk.shared_b(shared.k.address, shared.k.tile, config.stages)
-        columns = (
-            config.partial_columns if config.is_fp8 and config.partial_columns else config.value_dim
-        )
-        self.partials = [
-            wgmma.Product(element, columns, a_in_registers=True, transposed=not config.is_fp8)
-            for _ in range(max(128 // columns, 1))
-        ]
-        self.v = self.partials[0].shared_b(shared.v.address, shared.v.tile, config.stages)
+        self.pv: Any
+        if config.is_fp8:
+            self.pv = PromotedProduct(element, config.value_dim)
+        else:
+            self.pv = wgmma.Product(element, config.value_dim, a_in_registers=True, transposed=True)
+        self.v = self.pv.shared_b(shared.v.address, shared.v.tile, config.stages)
         words = config.tile_keys * ELEMENT_BYTES[config.dtype] // 8
         self.weights = cute.make_rmem_tensor(words, Int32)
 
@@ -287,33 +285,7 @@ class Consumer(Traced):
         wgmma.commit()
 
     def add_output(self, item: Int32) -> None:
-        """FP8 tensor cores keep 14 bits of a sum and round toward zero, which loses 14% of a mean
-        over 8192 keys. So they sum one block, in the scores' registers, and we add it in float32.
-        """
-        if not self.config.partial_columns:
-            self.start_output(item)
-            wgmma.wait(0)
-            return
-        parts, ahead = self.config.value_dim // self.config.partial_columns, len(self.partials)
-        slot = self.shared.v.ring.slot(item)
-
-        def start(part: int) -> None:
-            product = self.partials[part % ahead]
-            product.start(product.register_a(self.weights), self.v[None, part, None, slot])
-            wgmma.commit()
-
-        for part in range(min(ahead, parts)):
-            start(part)
-        for part in range(parts):
-            wgmma.wait(min(ahead, parts - part) - 1)
-            partial = self.partials[part % ahead].result
-            for i in range(cute.size(partial)):
-                # Not pure, or the compiler puts the sum off and keeps every part in registers.
-                own = part * cute.size(partial) + i
-                addends = (self.pv.result[own], partial[i])
-                self.pv.result[own] = ptx.asm("add.f32 $0, $1, $2;", [Float32], *addends)[0]
-            if part + ahead < parts:
-                start(part + ahead)
+        self.pv.add(self.weights, self.v[None, None, None, self.shared.v.ring.slot(item)])
 
     def release_keys(self, number: Int32, item: Int32, is_last: Boolean) -> None:
         self.shared.k.ring.release(item)
