@@ -1,36 +1,51 @@
 """Attention kernels compiled ahead of time, called with DLPack arrays from any framework."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
+from ._api.backward import attention_backward, attention_varlen_backward
+from ._api.cache import append_kv
+from ._api.decode import attention_with_kvcache
+from ._api.forward import attention, attention_varlen
+from ._api.gradients import Gradients
+from ._api.merge import merge_states
+from ._api.mla import mla_decode
+from ._api.rotary import apply_rotary
+from ._api.sparse import selected_attention
+from ._api.sparse_backward import selected_attention_backward
+from ._device_array import DeviceArray, to_device
 from ._errors import DriverError, Error, InvalidArgument, Unsupported
+from ._explain import explain
+from ._preload import preload
+from ._view import view
 
-_HOMES = {
-    "attention": "_api.forward",
-    "attention_varlen": "_api.forward",
-    "merge_states": "_api.merge",
-    "append_kv": "_api.cache",
-    "apply_rotary": "_api.rotary",
-    "attention_with_kvcache": "_api.decode",
-    "mla_decode": "_api.mla",
-    "selected_attention": "_api.sparse",
-    "attention_backward": "_api.backward",
-    "attention_varlen_backward": "_api.backward",
-    "selected_attention_backward": "_api.sparse_backward",
-    "Gradients": "_api.backward",
-    "explain": "_explain",
-    "preload": "_preload",
-    "DeviceArray": "_device_array",
-    "to_device": "_device_array",
-    "view": "_view",
-}
-__all__ = ["DriverError", "Error", "InvalidArgument", "Unsupported", *_HOMES]
+__all__ = [
+    "DeviceArray",
+    "DriverError",
+    "Error",
+    "Gradients",
+    "InvalidArgument",
+    "Unsupported",
+    "append_kv",
+    "apply_rotary",
+    "attention",
+    "attention_backward",
+    "attention_varlen",
+    "attention_varlen_backward",
+    "attention_with_kvcache",
+    "explain",
+    "merge_states",
+    "mla_decode",
+    "preload",
+    "selected_attention",
+    "selected_attention_backward",
+    "to_device",
+    "view",
+]
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("reference", "nsa"):
+def __getattr__(name: str) -> ModuleType:
+    """These load on first use: the reference imports NumPy, which a call has no need of."""
+    if name in ("nsa", "reference"):
         return importlib.import_module(f".{name}", __name__)
-    if name not in _HOMES:
-        raise AttributeError(name)
-    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-    return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
