@@ -7,7 +7,7 @@ each round, each of them loads `DEPTH` pieces at once, so most merges cost one t
 from dataclasses import dataclass
 from functools import reduce
 
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
 
 from aot_build.declaration import Declaration, Parameters
 
@@ -17,7 +17,6 @@ from ..common.parameters import strided
 from ..common.softmax import LN_2, LOG2_E, LOWEST
 from ..support.formats import as_floats, narrow
 from ..support.instructions import await_predecessor, load, select
-from .warming import touch_parameters
 
 THREADS = 128
 DEPTH = 9  # 16 lanes then hold a piece from each of an H100's 132 multiprocessors
@@ -28,7 +27,6 @@ _EMPTY = -0x800000  # the bits of -inf
 @dataclass(frozen=True)
 class Config:
     arch: str
-    warm: bool = False
 
 
 def declare(config: Config) -> Declaration:
@@ -56,8 +54,6 @@ def run(config: Constexpr, p: Parameters) -> None:
     group = thread & ((1 << p.group_bits) - 1)
     row, vector = ptx.divide(thread >> p.group_bits, p.out_dim >> 2)
     token, head = ptx.divide(row, p.heads)
-    if const_expr(config.warm):
-        touch_parameters(p)
     await_predecessor(config.arch)
 
     address = p.split_records + Int64(record) * RECORD_BYTES

@@ -28,7 +28,6 @@ class Config:
     producers: int = 4
     store_columns: int = 64  # that the consumers add up and store at a time
     min_blocks: int = 1
-    warm: bool = False
 
     def __post_init__(self) -> None:
         rules = {

@@ -32,7 +32,6 @@ from .layout import WARP_ROWS, Config, Shared
 from .loader import CACHE, FILLING_ARRIVALS, MAPS, Block, load_block, prefetch_block
 from .output import Output
 from .products import Products
-from .warming import touch_parameters
 from .work import WORK, Keys, Row, Tile, await_predecessor, cache_row, visible_keys
 
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
@@ -77,9 +76,6 @@ def run(config: Constexpr, p: Parameters) -> None:
             if p.box_rows != 0:
                 tma.prefetch_descriptor(p.k_map)
                 tma.prefetch_descriptor(p.v_map)
-    if const_expr(config.warm):
-        if warp == 1:
-            touch_parameters(p)
     cute.arch.barrier()
     if const_expr(config.is_hopper):
         cute.arch.griddepcontrol_launch_dependents()

@@ -19,14 +19,12 @@ from .forward import stage_inputs
 from .problem import Lengths, Problem
 
 _WARP_ROWS = 16
-_LEAST_BOX_ROWS = 8  # smaller pages are quicker through cp.async
+_LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _PIECE_COST = 2  # blocks
 _LEAST_STRETCH = 4  # blocks: one for each consumer
-_FULL_ENOUGH = 0.7  # this share of the multiprocessors can draw all of the memory's bandwidth
+_FULL_ENOUGH = 0.7  # of a wave: 96 of an H100's 132 multiprocessors are only about 8% slower
 _MOST_WAVES = 4
-_PREFETCH = True
-_EVICT = True
 
 
 def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
@@ -82,7 +80,7 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         **strided("k", problem.k, "batch", "row", "head"),
         **strided("v", problem.v, "batch", "row", "head"),
         **_tma_arguments(kernel, problem, box_rows),
-        "read_once": int(_EVICT and tiles == problem.k.shape[2]),
+        "read_once": int(tiles == problem.k.shape[2]),
         **mask_arguments(problem),
         **paging_arguments(problem),
         **scale_arguments(problem.scores),
@@ -149,7 +147,5 @@ def _tma_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str,
         "k_map": box_rows and tensor_map(problem.k),
         "v_map": box_rows and tensor_map(problem.v),
         "box_rows": box_rows,
-        "prefetches": int(
-            _PREFETCH and box_rows > 0 and problem.page_table is None and problem.lengths is None
-        ),
+        "prefetches": int(box_rows > 0 and problem.page_table is None and problem.lengths is None),
     }
