@@ -49,7 +49,6 @@ def declare(config: Config) -> Declaration:
         parameters=parameters,
         threads=(config.consumers + config.producers) * 32,
         shared_bytes=Shared(config, base=0).size,
-        min_blocks=config.min_blocks,
         waits_for_predecessor=config.is_hopper,
         facts={"tile_rows": config.consumers * WARP_ROWS, "step_keys": STEP_KEYS},
     )
@@ -69,12 +68,8 @@ def run(config: Constexpr, p: Parameters) -> None:
     tile = Tile(*map(uniform, find_tile(p)))
     if tile.tokens > 0:
         if warp >= config.consumers:
-            if cutlass.const_expr(config.consumer_registers):
-                cute.arch.setmaxregister_decrease(512 - 3 * config.consumer_registers)
             Producer(config, p, shared, tile, warp - config.consumers).run()
         else:
-            if cutlass.const_expr(config.consumer_registers):
-                cute.arch.setmaxregister_increase(config.consumer_registers)
             Consumer(config, p, shared, tile, warp).run()
 
 

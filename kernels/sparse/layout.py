@@ -26,8 +26,6 @@ class Config:
     consumers: int  # warps
     stages: int
     producers: int = 1
-    consumer_registers: int = 0  # on sm_90, taken from a warpgroup of producers; 0 for equal shares
-    min_blocks: int = 1
 
     def __post_init__(self) -> None:
         rules = {
@@ -37,10 +35,6 @@ class Config:
             "consumers must be 4 to 16": 4 <= self.consumers <= 16,
             "stages must be 4 to 32": 4 <= self.stages <= 32,
             "producers must be 1, 2 or 4": self.producers in (1, 2, 4),
-            "consumer_registers needs sm_90, 12 consumers and 4 producers": (
-                not self.consumer_registers
-                or (self.is_hopper and (self.consumers, self.producers) == (12, 4))
-            ),
         }
         for rule, holds in rules.items():
             if not holds:
