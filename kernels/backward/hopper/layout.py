@@ -27,8 +27,6 @@ class Config:
     key_stages: int = 2
     # Whether dV is multiplied while dS is computed, which holds P in registers twice.
     early_values: bool = True
-    # Whether the next step's scores are issued before dQ is waited for.
-    overlap: bool = True
 
     def __post_init__(self) -> None:
         if self.head_dim not in (64, 128):

@@ -6,12 +6,13 @@ and dS feed those two products from registers. Only dS goes through shared memor
 of it, each consumer computes a piece of dQ.
 
 Each stretch of arithmetic runs beside one of the consumer's own products: the exponentials beside
-dP, dS beside dV, and the hand-over of dQ beside the next step's S.
+dP, dS beside dV, and the hand-over of dQ beside the next step's S. dQ is a step late because ptxas
+serialised every wgmma when it was in flight across the loop's end, or issued under a condition.
 """
 
 from typing import Any
 
-from cutlass import Constexpr, Int32, const_expr, cute
+from cutlass import Constexpr, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
@@ -105,33 +106,22 @@ class Consumer(Traced):
                 shared.k.ring.wait_full(loaded)
                 shared.v.ring.wait_full(loaded)
                 while item != end:
-                    if const_expr(config.overlap):
-                        if item != first:
-                            self.await_gradients(item - 1)
-                        self.start_piece(loaded, item - 1)  # at first on stale data, and unused
-                        self.start_scores(loaded, item)
-                        wgmma.wait(1)
-                        if item != first:
-                            self.hand_over(item - 1)
-                        self.take_step(constants, step, loaded, item, end)
-                        wgmma.wait(0)
-                        shared.steps.release(item)
-                    else:
-                        self.start_scores(loaded, item)
-                        self.take_step(constants, step, loaded, item, end)
-                        self.await_gradients(item)
-                        self.start_piece(loaded, item)
-                        wgmma.wait(1)
-                        shared.steps.release(item)
-                        wgmma.wait(0)
-                        self.hand_over(item)
+                    if item != first:
+                        self.await_gradients(item - 1)
+                    self.start_piece(loaded, item - 1)  # at first on stale data, and unused
+                    self.start_scores(loaded, item)
+                    wgmma.wait(1)
+                    if item != first:
+                        self.hand_over(item - 1)
+                    self.take_step(constants, step, loaded, item, end)
+                    wgmma.wait(0)
+                    shared.steps.release(item)
                     step = step.following(p, config.tile_rows)
                     item += 1
-                if const_expr(config.overlap):
-                    self.await_gradients(item - 1)
-                    self.start_piece(loaded, item - 1)
-                    wgmma.wait(0)
-                    self.hand_over(item - 1)
+                self.await_gradients(item - 1)
+                self.start_piece(loaded, item - 1)
+                wgmma.wait(0)
+                self.hand_over(item - 1)
                 shared.k.ring.release(loaded)
                 loaded += 1
             tile = read_tile(record)
@@ -148,7 +138,7 @@ class Consumer(Traced):
     def take_step(
         self, constants: Constants, step: Step, loaded: Int32, item: Int32, end: Int32
     ) -> None:
-        """From S, which is in flight, to dQ, which it leaves in flight."""
+        """From S, which is in flight, to dK, which it leaves in flight."""
         shared, weights, scores = self.shared, self.weights, self.s.result
         records = shared.bands.slot_address(item)
         if not self.config.modifiers:
