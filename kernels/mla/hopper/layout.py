@@ -35,9 +35,6 @@ _PIECE_SLOTS, _PIECE_BYTES = 8, 32  # the loader is at most four pieces ahead of
 class Config:
     dtype: Literal["float16", "bfloat16"]
     cluster: int  # blocks that take neighbouring row tiles and share their loads
-    delay: int = 32  # of the next block's 36 score steps, issued before weights are handed over
-    eager: bool = True
-    defer: int = -1
 
     def __post_init__(self) -> None:
         if self.cluster not in (1, 2):

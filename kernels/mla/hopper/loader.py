@@ -4,7 +4,7 @@ Each lane loads one run of rows that a TMA box can hold: all 32, or their part o
 cluster, a block loads only 32 of the keys, and sends them to both blocks.
 
 Runs that are wholly unused are not loaded, since TMA fills a row with zeros by reading the first
-bytes of its array, for which all blocks would queue. The scorer clears what it must instead.
+bytes of its array, the same for all blocks. The scorer clears what it must instead.
 """
 
 from collections.abc import Callable

@@ -46,6 +46,7 @@ _ACCUMULATOR_COLUMNS = ((0, 256), (256, 448))  # one run in each half of a stage
 _SCORER_COLUMNS = (448, 512)
 _SCORER_BARRIER = 1
 _LATENT_STEPS, _STEPS = LATENT // 16, (LATENT + ROTARY) // 16
+_HANDOVER_STEP = 32  # of the next block's scores; on an H100, 24 was 5 to 9% slower, and 36 was 1%
 
 
 def declare(config: Config) -> Declaration:
@@ -112,7 +113,7 @@ class Scorer(Traced):
         self.latent = Steps(element, TILE_KEYS, a_in_registers=True)
         self.rotary = Steps(element, TILE_KEYS)
         self.scores = self.latent.result
-        self.output = Columns(config.dtype, *_SCORER_COLUMNS, weights_in_registers=config.defer < 0)
+        self.output = Columns(config.dtype, *_SCORER_COLUMNS, weights_in_registers=True)
         self.queries = cute.make_rmem_tensor(4 * _LATENT_STEPS, Int32)
         self.softmax = Softmax(SIXTEEN_BIT_WEIGHTS)
 
@@ -176,20 +177,13 @@ class Scorer(Traced):
         rotary_queries = self.rotary.shared_a(shared.rotary_queries, BOX, 1)[None, 0, None, 0]
         keys = self.latent.shared_b(shared.stage(item), STAGE, 1)[None, 0, None, 0]
         is_owed: Any = True if follows_block else None
-        defer = self.config.defer if follows_block else -1
-        for step in range(_STEPS + 1):
-            if is_owed is not None and step == self.config.delay:
+        for step in range(_STEPS):
+            if is_owed is not None and step == _HANDOVER_STEP:
                 self.hand_over(item - 1, is_owed)
                 is_owed = None
-            if step == 0 and defer == 0:
-                self.output.start(shared.stage(item - 1))
-            if step == 16 and defer == 0:
-                wgmma.commit()
-                wgmma.wait(1)
-                self.release(item - 1)
             if step in (0, _LATENT_STEPS // 2):
                 ring = shared.loaded[step > 0]
-                if is_owed is not None and self.config.eager:
+                if is_owed is not None:
                     is_full = ring.is_full(item)
                     self.hand_over(item - 1, ~is_full & is_owed)
                     is_owed = is_full & is_owed
@@ -197,7 +191,7 @@ class Scorer(Traced):
                 warpgroup.fence()
             if step < _LATENT_STEPS:
                 self.latent.step(queries[None, step], keys[None, step], self.scores, step > 0)
-            elif step < _STEPS:
+            else:
                 operands = rotary_queries[None, step - _LATENT_STEPS], keys[None, step]
                 self.rotary.step(*operands, self.scores, True)
         wgmma.commit()
@@ -228,19 +222,15 @@ class Scorer(Traced):
         words = cute.make_rmem_tensor(TILE_KEYS // 4, Int32)
         pack_as_operand(self.config.dtype, by_rows(self.scores), words)
         self.synchronize()  # no warp still reads the rotary keys
-        if self.config.defer < 0:
-            self.output.start(shared.stage(item), words)
+        self.output.start(shared.stage(item), words)
         for step in range(TILE_KEYS // 16):
             address = shared.stage(item) + ROTARY_OFFSET + self.operand_offset(step)
             ptx.store_matrices(address, [words[4 * step + i] for i in range(4)])
         address = shared.rescales(item, _row_in_tile(self.warp))
         ptx.store(address, rescale[0], rescale[1], where=first_column() == 0)
-        if self.config.defer >= 0:
-            ptx.fence_async_proxy()
         cute.arch.sync_warp()
-        if self.config.defer < 0:
-            wgmma.wait(0)
-            self.release(item)
+        wgmma.wait(0)
+        self.release(item)
 
     def finish(self, number: Int32, item: Int32) -> None:
         piece = self.shared.read_piece(number)
@@ -249,10 +239,6 @@ class Scorer(Traced):
         ptx.store(address, *factors, where=first_column() == 0)
         cute.arch.sync_warp()
         self.hand_over(item)
-        if self.config.defer >= 0:
-            self.output.start(self.shared.stage(item))
-            wgmma.wait(0)
-            self.release(item)
         self.output.store(self.p, piece, self.row(), factors)
 
     def hand_over(self, item: Int32, where: Boolean | bool = True) -> None:
@@ -309,8 +295,8 @@ class Accumulator(Traced):
             blocks = shared.await_piece(number)
 
     def add_block(self, item: Int32) -> None:
-        if self.config.defer < 0:
-            ptx.fence_async_proxy()
+        # For the weights. The assembler crashes on this fence within the scorer's product.
+        ptx.fence_async_proxy()
         for columns in self.output:
             columns.start(self.shared.stage(item))
         for half in HALVES:
