@@ -82,6 +82,9 @@ RULES = {
     "attention_varlen": _Rule(
         ("q", "k", "v", "sinks"), _attention("attention_varlen_backward"), ("out", "lse")
     ),
+    "selected_attention": _Rule(
+        ("q", "k", "v"), _attention("selected_attention_backward"), ("out", "lse")
+    ),
     "merge_states": _Rule(("outs", "lses"), _merge_states, ("out", "lse")),
     "apply_rotary": _Rule(("x",), _apply_rotary, (), unread=("x",)),
 }

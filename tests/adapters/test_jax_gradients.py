@@ -68,6 +68,14 @@ def test_packed_sequences():
     assert_close(gradient_of(packed)(OPERANDS), expected)
 
 
+def test_selected_blocks():
+    blocks = np.broadcast_to(np.int32([2, 0]), (2, 20, 2, 2))
+    options = {"block_indices": blocks, "block_size": 16, "causal": False, "return_lse": True}
+    bias = np.where(np.arange(37) // 16 == 1, -np.inf, 0).astype(np.float32)
+    actual = gradient_of(partial(adapter.selected_attention, **options))(OPERANDS)
+    assert_close(actual, gradient_of(partial(plain, bias=bias))(OPERANDS))
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_vmap_inside_and_outside_grad(batch):
     arrays = {name: array[:batch] for name, array in OPERANDS.items()} | {"bias": EVERY["bias"]}

@@ -1,5 +1,6 @@
 """The torch adapter's operators: eagerly, traced and compiled."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -40,6 +41,14 @@ def test_opcheck(device, name):
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # torch's check for writes compares the arguments, which it cannot do in FP8.
     torch.library.opcheck(operator.op, flat, test_utils=checks + ["test_schema"] * (name != "fp8"))
+
+
+def test_every_function_that_launches_is_in_both_adapters():
+    jax_adapter = pytest.importorskip("aot_attention.jax")
+    public = {name: getattr(aot_attention, name) for name in aot_attention.__all__}
+    names = {n for n, f in public.items() if inspect.isfunction(f) and "._api." in f.__module__}
+    assert names and names <= set(adapter.__all__) & set(jax_adapter.__all__)
+    assert adapter.nsa.__all__ == jax_adapter.nsa.__all__ == aot_attention.nsa.__all__
 
 
 def test_eager_inference_skips_the_operator(device, monkeypatch):

@@ -99,6 +99,18 @@ def test_packed_sequences_through_the_compatible_functions(device):
         assert_same_gradients(out, plain(*inputs, causal=True)[0].flatten(0, 1), inputs)
 
 
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_selected_blocks(device, way):
+    inputs = operands(device)
+    blocks = torch.tensor([2, 0], dtype=torch.int32, device=device).expand(2, 20, 2, 2)
+    bias = torch.where(torch.arange(37, device=device) // 16 == 1, -torch.inf, 0.0)
+
+    def call(q, k, v):
+        return adapter.selected_attention(q, k, v, blocks, block_size=16, return_lse=True)
+
+    assert_same_gradients(WAYS[way](call)(*inputs), plain(*inputs, bias, causal=True), inputs)
+
+
 def test_scaled_dot_product_attention(device):
     inputs = operands(device, queries=37)
     transposed = [tensor.transpose(1, 2) for tensor in inputs]

@@ -11,6 +11,7 @@ from .._api import merge as _merge
 from .._api import mla as _mla
 from .._api import rotary as _rotary
 from .._api import sparse as _sparse
+from .._api import sparse_backward as _sparse_backward
 from . import nsa
 from ._calls import through_xla as _through_xla
 from ._dot_product import dot_product_attention
@@ -28,6 +29,7 @@ __all__ = [
     "mla_decode",
     "nsa",
     "selected_attention",
+    "selected_attention_backward",
 ]
 
 attention = _through_xla(_forward.attention)
@@ -40,3 +42,4 @@ apply_rotary = _through_xla(_rotary.apply_rotary)
 merge_states = _through_xla(_merge.merge_states)
 mla_decode = _through_xla(_mla.mla_decode)
 selected_attention = _through_xla(_sparse.selected_attention)
+selected_attention_backward = _through_xla(_sparse_backward.selected_attention_backward)

@@ -15,6 +15,7 @@ from ._functions import (
     merge_states,
     mla_decode,
     selected_attention,
+    selected_attention_backward,
 )
 from ._scaled_dot_product import scaled_dot_product_attention
 
@@ -31,4 +32,5 @@ __all__ = [
     "nsa",
     "scaled_dot_product_attention",
     "selected_attention",
+    "selected_attention_backward",
 ]

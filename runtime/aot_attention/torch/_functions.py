@@ -7,12 +7,13 @@ from typing import Any, ParamSpec
 import torch
 from torch.autograd import forward_ad
 
-from .._api import backward, cache, decode, forward, merge, mla, rotary, sparse
+from .._api import backward, cache, decode, forward, merge, mla, rotary, sparse, sparse_backward
 from .._errors import Error
 from .._frameworks import GradientRefused, adapter_module
 from .._plan import Operation
 from .._planning.append import APPEND_KV
 from .._planning.backward import ATTENTION_BACKWARD, ATTENTION_VARLEN_BACKWARD
+from .._planning.backward_selected import SELECTED_ATTENTION_BACKWARD
 from .._planning.decode import ATTENTION_WITH_KVCACHE
 from .._planning.forward import ATTENTION, ATTENTION_VARLEN
 from .._planning.merge import MERGE_STATES
@@ -88,3 +89,6 @@ attention_varlen_backward = adapt(
     backward.attention_varlen_backward, ATTENTION_VARLEN_BACKWARD, *_GRADIENTS
 )
 selected_attention = adapt(sparse.selected_attention, SELECTED_ATTENTION, "out", "lse")
+selected_attention_backward = adapt(
+    sparse_backward.selected_attention_backward, SELECTED_ATTENTION_BACKWARD, *_GRADIENTS[:3]
+)
