@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -37,10 +38,14 @@ def by_loops(q, k, v, *, scale, window, align, softcap, slopes, bias, sinks):
     return out, lse
 
 
-@pytest.mark.parametrize("name", reference.__all__)
+FUNCTIONS = [name for name in reference.__all__ if name != "nsa"]
+FUNCTIONS += [f"nsa.{name}" for name in aot_attention.nsa.__all__]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_takes_the_arguments_of_the_public_function(name):
     def described(module):
-        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        parameters = inspect.signature(attrgetter(name)(module)).parameters.values()
         return {(each.name, each.kind, each.default) for each in parameters}
 
     assert described(reference) == described(aot_attention)

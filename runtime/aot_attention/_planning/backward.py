@@ -12,15 +12,13 @@ from .copy import plan_copy
 from .forward import (
     BATCHED,
     PACKED,
-    _read_packed_lengths,
-    _scratch,
-    _stage,
     check_operands,
+    read_packed_lengths,
     read_splits,
-    stage_inputs,
 )
 from .options import FP8, SCORE_ARRAYS, SCORE_SCALARS, read_mask, read_pack_gqa, read_scores
 from .problem import Lengths, Problem
+from .staging import batch_scratch, stage_inputs, stage_rows
 
 _VECTOR_ITEMS = 8
 
@@ -41,7 +39,7 @@ def _plan_attention_varlen_backward(call: Call) -> Plan:
     refuse_pages(builder)
     operands = _read_operands(builder, PACKED)
     required(builder, "cu_seqlens_k", ("batch + 1",))
-    batch, lengths = _read_packed_lengths(builder, paged=False)
+    batch, lengths = read_packed_lengths(builder, paged=False)
     for hint in ("max_seqlen_q", "max_seqlen_k"):
         integer(hint, call.options[hint], least=0)
     read_splits(builder)
@@ -130,12 +128,12 @@ def plan_with_copies(
     """Arrays that kernels cannot use as they lie go through the workspace."""
     problem = stage_inputs(builder, backward.forward, is_cache=False)
     grad_out, out = (
-        _stage(builder, view, problem.v.shape[3]) for view in (backward.grad_out, problem.out)
+        stage_rows(builder, view, problem.v.shape[3]) for view in (backward.grad_out, problem.out)
     )
 
     def writable(view: View, is_packed: bool) -> View:
         shape = (*view.shape[:3], round_up(view.shape[3], _VECTOR_ITEMS))
-        return view if view.is_vectorized else _scratch(builder, is_packed, shape, view.dtype)
+        return view if view.is_vectorized else batch_scratch(builder, is_packed, shape, view.dtype)
 
     targets = (backward.grad_q, backward.grad_k, backward.grad_v)
     packed = (problem.is_packed, packs_keys(problem), packs_keys(problem))

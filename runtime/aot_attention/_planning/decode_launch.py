@@ -15,8 +15,8 @@ from .arguments import (
 from .builder import PlanBuilder, View, ceil_div
 from .copy import plan_copy
 from .decode_division import Workload, plan_combine, plan_division
-from .forward import stage_inputs
 from .problem import Lengths, Problem
+from .staging import stage_inputs
 
 _WARP_ROWS = 16
 _LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async

@@ -23,6 +23,7 @@ from .options import (
     read_scores,
 )
 from .problem import Lengths, Problem
+from .staging import batch_scratch, stage_inputs
 
 MAX_HEAD_DIM = 256
 MAX_SPLITS = 256
@@ -53,7 +54,7 @@ def _plan_attention_varlen(call: Call) -> Plan:
     q = required(builder, "q", PACKED)
     k, v = (required(builder, name, PAGED if paged else PACKED) for name in "kv")
     check_operands(q, k, v)
-    batch, lengths = _read_packed_lengths(builder, paged)
+    batch, lengths = read_packed_lengths(builder, paged)
     for hint in ("max_seqlen_q", "max_seqlen_k"):
         integer(hint, call.options[hint], least=0)
     tokens, heads, _ = q.shape
@@ -70,7 +71,7 @@ def _plan_attention_varlen(call: Call) -> Plan:
     return builder.finish()
 
 
-def _read_packed_lengths(builder: PlanBuilder, paged: bool) -> tuple[int, Lengths]:
+def read_packed_lengths(builder: PlanBuilder, paged: bool) -> tuple[int, Lengths]:
     cu_seqlens_q = required(builder, "cu_seqlens_q", ("batch + 1",))
     check_dtype("cu_seqlens_q", cu_seqlens_q, "int32")
     batch = cu_seqlens_q.shape[0] - 1
@@ -135,9 +136,9 @@ def plan_forward(
     schedule = plan_hopper if builder.device.arch == "sm_90" else plan_ampere
     padded = (*out.shape[:3], problem.v.shape[3])
     if splits > 1:
-        outs = _scratch(builder, problem.is_packed, padded, "float32", splits)
+        outs = batch_scratch(builder, problem.is_packed, padded, "float32", splits)
         lse_shape = (out.shape[0], out.shape[2], out.shape[1])
-        lses = _scratch(builder, problem.is_packed, lse_shape, "float32", splits)
+        lses = batch_scratch(builder, problem.is_packed, lse_shape, "float32", splits)
         part = problem._replace(
             out=outs._replace(shape=outs.shape[1:], strides=outs.strides[1:]),
             lse=lses._replace(shape=lses.shape[1:], strides=lses.strides[1:]),
@@ -158,48 +159,10 @@ def plan_forward(
         schedule(builder, problem)
     else:
         padded = (*padded[:3], round_up(out.shape[3], VECTOR_BYTES // out.item_bytes))
-        staged = _scratch(builder, problem.is_packed, padded, out.dtype)
+        staged = batch_scratch(builder, problem.is_packed, padded, out.dtype)
         schedule(builder, problem._replace(out=staged))
         shape = (1 if problem.is_packed else out.shape[0], *out.shape[1:])
         plan_copy(builder, staged._replace(shape=shape), out._replace(shape=shape))
-
-
-def stage_inputs(builder: PlanBuilder, problem: Problem, is_cache: bool) -> Problem:
-    """Copies the inputs that kernels cannot read as they lie, padding their rows with zeros."""
-    q, k, v = problem.q, problem.k, problem.v
-    if q.is_vectorized and k.is_vectorized and v.is_vectorized:
-        return problem
-    for view in (k, v):
-        if is_cache and not view.is_vectorized:
-            raise Unsupported(
-                f"{view.address.buffer} (shape {view.shape}, strides {view.strides}) is a cache, "
-                "which is never copied. Its last stride must be 1, and its address, its head dim "
-                "and its other strides non-negative multiples of 16 bytes."
-            )
-    # Q and K are padded alike, to a whole vector of the narrower dtype.
-    dim = round_up(q.shape[3], VECTOR_BYTES // k.item_bytes)
-    value_dim = round_up(v.shape[3], VECTOR_BYTES // v.item_bytes)
-    q, k, v = _stage(builder, q, dim), _stage(builder, k, dim), _stage(builder, v, value_dim)
-    return problem._replace(q=q, k=k, v=v)
-
-
-def _stage(builder: PlanBuilder, view: View, width: int) -> View:
-    if view.has_aligned_rows and view.shape[3] == width:
-        return view
-    # A broadcast axis is copied once, and stays broadcast.
-    outer = zip(view.shape[:3], view.strides, strict=False)
-    distinct = tuple(size if stride else 1 for size, stride in outer)
-    staged = builder.scratch((*distinct, width), view.dtype)
-    plan_copy(builder, view._replace(shape=(*distinct, view.shape[3])), staged)
-    return staged._replace(shape=(*view.shape[:3], width))
-
-
-def _scratch(
-    builder: PlanBuilder, packed: bool, shape: tuple[int, ...], dtype: str, *leading: int
-) -> View:
-    """Scratch of shape (*leading, *shape). Packed sequences share one batch entry."""
-    stored = (1 if packed else shape[0], *shape[1:])
-    return builder.scratch((*leading, *stored), dtype)._replace(shape=(*leading, *shape))
 
 
 ATTENTION = Operation(

@@ -6,7 +6,7 @@ from .._errors import InvalidArgument, Unsupported
 from .._plan import Call, Operation, Plan
 from .builder import PlanBuilder, View
 from .checks import check_dtype, check_element_alignment, exact, required
-from .forward import BATCHED, PACKED, plan_forward, stage_inputs
+from .forward import BATCHED, PACKED, plan_forward
 from .nsa_compression import (
     plan_compressed_attention,
     plan_pooling,
@@ -27,6 +27,7 @@ from .sparse_operands import (
     readable,
     writable,
 )
+from .staging import stage_inputs
 
 _BRANCHES = 3
 

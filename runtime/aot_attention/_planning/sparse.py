@@ -4,11 +4,11 @@ from .._errors import InvalidArgument, Unsupported
 from .._plan import Call, Operation, Plan
 from .builder import PlanBuilder
 from .checks import check_dtype, exact, flag, required
-from .forward import stage_inputs
 from .options import RESULT_ARRAYS, read_results
 from .problem import Mask
 from .sparse_launch import Selection, plan_selected
 from .sparse_operands import Operands, read_block_size, writable
+from .staging import stage_inputs
 
 _MAX_SLOTS = 2**24
 

@@ -10,8 +10,9 @@ from .._plan import Scalar
 from .builder import VECTOR_BYTES, PlanBuilder, View, round_up
 from .checks import check_dtype, check_element_alignment, exact, required
 from .copy import plan_copy
-from .forward import BATCHED, PACKED, PAGED, _stage, check_operands, read_page_table
+from .forward import BATCHED, PACKED, PAGED, check_operands, read_page_table
 from .problem import UNBOUNDED, Lengths, Mask, Problem, Scores
+from .staging import stage_rows
 
 DTYPES = ("float16", "bfloat16")
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -96,7 +97,7 @@ class Operands:
 
 def readable(builder: PlanBuilder, view: View) -> View:
     """A 4-D input, or a padded copy if kernels cannot read it where it lies."""
-    return _stage(builder, view, _vector_width(view))
+    return stage_rows(builder, view, _vector_width(view))
 
 
 @contextmanager

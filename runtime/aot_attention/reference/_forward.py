@@ -98,9 +98,9 @@ def attention_varlen(
     rank = 3 if page_table is None else 4
     q, k, v = floats("q", q, 3), floats("k", k, rank), floats("v", v, rank)
     keys, values = (
-        _packed_keys(array, cu_seqlens_k, seqused_k)
+        packed_keys(array, cu_seqlens_k, seqused_k)
         if page_table is None
-        else _paged_keys(array, cu_seqlens_k, seqused_k, page_table)
+        else paged_keys(array, cu_seqlens_k, seqused_k, page_table)
         for array in (k, v)
     )
     scores = Scores(
@@ -114,13 +114,13 @@ def attention_varlen(
     return (outputs, lses) if return_lse else outputs
 
 
-def _packed_keys(array: Floats, offsets: Array, seqused_k: Array | None) -> list[Floats]:
+def packed_keys(array: Floats, offsets: Array, seqused_k: Array | None) -> list[Floats]:
     owned = [array[rows] for rows in segments(offsets, len(array))]
     used = lengths("seqused_k", seqused_k, [len(keys) for keys in owned])
     return [keys[:count] for keys, count in zip(owned, used, strict=True)]
 
 
-def _paged_keys(
+def paged_keys(
     cache: Floats, offsets: Array | None, seqused_k: Array | None, page_table: Array
 ) -> list[Floats]:
     table = host(page_table)

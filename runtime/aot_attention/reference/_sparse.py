@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .._api.types import Array, Stream
 from .._errors import InvalidArgument
 from ._arrays import Floats, floats, host, lengths, segments
-from ._forward import _packed_keys, _paged_keys
+from ._forward import packed_keys, paged_keys
 from ._softmax import Scores, Sequence, Softmax
 
 
@@ -36,9 +36,9 @@ class Layout(NamedTuple):
     def keys(self, name: str, array: Array) -> list[Floats]:
         values = floats(name, array, 3 if self.has_packed_keys else 4)
         if self.page_table is not None:
-            return _paged_keys(values, self.cu_seqlens_k, self.seqused_k, self.page_table)
+            return paged_keys(values, self.cu_seqlens_k, self.seqused_k, self.page_table)
         if self.has_packed_keys:
-            return _packed_keys(values, self.cu_seqlens_k, self.seqused_k)
+            return packed_keys(values, self.cu_seqlens_k, self.seqused_k)
         used = lengths("seqused_k", self.seqused_k, [values.shape[1]] * len(values))
         return [keys[:count] for keys, count in zip(values, used, strict=True)]
 

@@ -7,7 +7,7 @@ from .._api.types import Array, Stream
 from .._errors import Unsupported
 from ._arrays import Floats, floats, host, lengths
 from ._backward import Derivative, Flows, lse_gradient
-from ._forward import _packed_keys
+from ._forward import packed_keys
 from ._softmax import Scores, Sequence
 from ._sparse import Layout
 
@@ -66,6 +66,6 @@ def selected_attention_backward(
 def _views(layout: Layout, array: Floats) -> list[Floats]:
     """Each sequence's rows of an array that is laid out like k."""
     if layout.has_packed_keys:
-        return _packed_keys(array, layout.cu_seqlens_k, layout.seqused_k)
+        return packed_keys(array, layout.cu_seqlens_k, layout.seqused_k)
     used = lengths("seqused_k", layout.seqused_k, [array.shape[1]] * len(array))
     return [keys[:count] for keys, count in zip(array, used, strict=True)]
