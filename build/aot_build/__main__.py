@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .cache import default_directory
+from .contests import with_candidates
 from .errors import BuildError
 from .generations import CHECKOUT, DEFAULT, GENERATIONS
-from .manifest import read_manifest, select
+from .manifest import read_manifest, read_untuned, select
 from .pipeline import Options, build
+from .variant import Variant
 
 _BYTES_PER_JOB = 2 << 30  # a C++ variant takes about 1 GB
 
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         toolchain=generation.toolchain,
     )
     try:
-        variants = select(read_manifest(arguments.manifest), arguments.only)
+        variants = select(_read_variants(arguments), arguments.only)
         if arguments.list:
             print(*(variant.name for variant in variants), sep="\n")
         else:
@@ -41,6 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted; the cache keeps what was finished", file=sys.stderr)
         return 130
     return 0
+
+
+def _read_variants(arguments: argparse.Namespace) -> list[Variant]:
+    if not arguments.candidates:
+        return read_manifest(arguments.manifest)
+    manifest = read_untuned(arguments.manifest)
+    return with_candidates(manifest.variants, manifest.contests)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     switches = {
         "--development": "also write PTX, and sm_80 kernels assembled for sm_90 in stand_ins/",
         "--no-stand-ins": "leave the stand-ins out of a development build",
+        "--candidates": "build the untuned variants and every contest's candidates, for ./tune",
         "--list": "print the variants' names and compile nothing",
     }
     for flag, text in switches.items():

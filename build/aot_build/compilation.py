@@ -15,10 +15,10 @@ from .cubin import read_cubin
 from .declaration import Parameters
 from .errors import BuildError
 from .generations import check_dsl_compiler
-from .manifest import Variant
 from .output import BuiltKernel
 from .sources import Sources
 from .toolchain import Toolchain
+from .variant import Variant
 
 STAND_IN_TARGET = "sm_90"
 

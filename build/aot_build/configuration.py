@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from .declaration import PARAMETER_BYTES, Declaration
 from .errors import BuildError
-from .manifest import Setting, Variant, check_keys
+from .fields import check_keys
 from .sources import Sources
+from .variant import Setting, Variant
 
 
 @dataclass(frozen=True)

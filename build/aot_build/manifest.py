@@ -1,17 +1,28 @@
 """Reads the manifest and expands it into variants. docs/extending.md describes the format."""
 
-import difflib
 import itertools
-import math
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+from .contests import Contest, read_contests
 from .errors import BuildError
+from .fields import (
+    as_architectures,
+    as_list,
+    as_scalar,
+    as_table,
+    as_values,
+    check_format,
+    check_keys,
+    required,
+)
+from .tuning import apply_tuning
+from .variant import Setting, Variant, label
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,31 +30,27 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
-TARGETS = {"sm_80": "sm_80", "sm_90": "sm_90a"}
-Setting: TypeAlias = bool | int | float | str
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One kernel to compile."""
-
-    name: str
-    family: str
-    source: str  # a module, relative to kernels/
-    arch: str
-    settings: Mapping[str, Setting]
-    key: tuple[str, ...] = ()  # the settings that tell its family's variants apart
-
-    @property
-    def target(self) -> str:
-        return TARGETS[self.arch]
+class Manifest:
+    variants: list[Variant]  # as it writes them, in its order
+    contests: list[Contest]
+    tuning: Path | None
 
 
 def read_manifest(path: Path) -> list[Variant]:
-    """Every variant, in the manifest's order."""
+    """The variants that ship: the manifest's own, with its tuning file's winners in their place."""
+    manifest = read_untuned(path)
+    if manifest.tuning is None:
+        return manifest.variants
+    return apply_tuning(manifest.tuning, manifest.variants)
+
+
+def read_untuned(path: Path) -> Manifest:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return _expand(tomllib.loads(text))
+        return _expand(tomllib.loads(text), path.parent)
     except OSError as error:
         raise BuildError(f"cannot read the manifest {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -71,31 +78,28 @@ def select(variants: Sequence[Variant], patterns: Sequence[str]) -> list[Variant
     return [v for v in variants if not patterns or any(matches(v, p) for p in patterns)]
 
 
-def check_keys(where: str, given: Collection[str], known: Collection[str]) -> None:
-    for key in given:
-        if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {list(known)}"
-            raise BuildError(f"{where} has the unknown key {key!r}; {hint}")
-
-
-def _expand(document: dict[str, Any]) -> list[Variant]:
-    found = _required("the manifest", document, "format")
-    if type(found) is not int or found != FORMAT:
-        raise BuildError(f"format is {found!r}, but this build reads only format = {FORMAT}")
-    check_keys("the manifest", document, ("format", "kernels"))
-    families = _table("kernels", _required("the manifest", document, "kernels"))
+def _expand(document: dict[str, Any], folder: Path) -> Manifest:
+    check_format("the manifest", document, FORMAT)
+    check_keys("the manifest", document, ("format", "tuning", "kernels", "contests"))
+    families = as_table("kernels", required("the manifest", document, "kernels"))
     if not families:
         raise BuildError("kernels is empty: add a [kernels.FAMILY] table")
-    return [variant for name, table in families.items() for variant in _family(name, table)]
+    variants = [variant for name, table in families.items() for variant in _family(name, table)]
+    contests = read_contests(document.get("contests", {}), variants)
+    tuning = document.get("tuning")
+    if tuning is not None and not (isinstance(tuning, str) and tuning):
+        raise BuildError(f'tuning must be a path, such as "tuning.json", not {tuning!r}')
+    return Manifest(variants, contests, folder / tuning if tuning else None)
 
 
 def _family(family: str, table: Any) -> Iterator[Variant]:
     where = f"kernels.{family}"
     if not re.fullmatch(r"[A-Za-z]\w*", family, re.ASCII):
         raise BuildError(f"{where}: name a family with a letter, then letters, digits or _")
-    check_keys(where, _table(where, table), ("source", "arch", "settings", "axes", "cases", "key"))
-    source = _required(where, table, "source")
+    check_keys(
+        where, as_table(where, table), ("source", "arch", "settings", "axes", "cases", "key")
+    )
+    source = required(where, table, "source")
     if not isinstance(source, str) or not re.fullmatch(r"(\w+/)*\w+\.py", source):
         raise BuildError(
             f"{where}.source must be a Python module's path under kernels/, "
@@ -109,7 +113,7 @@ def _family(family: str, table: Any) -> Iterator[Variant]:
         for values in itertools.product(*case.values()):
             merged = {**settings, **dict(zip(case, values, strict=True))}
             arch = str(merged.pop("arch"))
-            labels = (_label(origin, name, merged[name]) for name in key if name in merged)
+            labels = (label(origin, name, merged[name]) for name in key if name in merged)
             name = "-".join([family, arch, *filter(None, labels)])
             if name in seen:
                 raise BuildError(
@@ -121,21 +125,21 @@ def _family(family: str, table: Any) -> Iterator[Variant]:
 
 
 def _settings(where: str, table: dict[str, Any]) -> dict[str, Setting]:
-    given = _table(f"{where}.settings", table.get("settings", {}))
+    given = as_table(f"{where}.settings", table.get("settings", {}))
     if "arch" in given:
         raise BuildError(f"{where}.settings.arch belongs in {where}.arch")
-    return {name: _scalar(f"{where}.settings.{name}", value) for name, value in given.items()}
+    return {name: as_scalar(f"{where}.settings.{name}", value) for name, value in given.items()}
 
 
 def _axes(where: str, table: dict[str, Any]) -> dict[str, list[Setting]]:
     """The architecture is the first axis."""
-    axes = {"arch": _architectures(f"{where}.arch", _required(where, table, "arch"))}
-    for name, values in _table(f"{where}.axes", table.get("axes", {})).items():
+    axes = {"arch": as_architectures(f"{where}.arch", required(where, table, "arch"))}
+    for name, values in as_table(f"{where}.axes", table.get("axes", {})).items():
         if name == "arch":
             raise BuildError(f"{where}.axes.arch belongs in {where}.arch")
         if name in table.get("settings", {}):
             raise BuildError(f"{where}.axes.{name} is also in {where}.settings: remove one")
-        axes[name] = _values(f"{where}.axes.{name}", values)
+        axes[name] = as_values(f"{where}.axes.{name}", values)
     return axes
 
 
@@ -146,14 +150,14 @@ def _cases(
     if "cases" not in table:
         return {where: axes}
     cases = {}
-    for number, case in enumerate(_list(f"{where}.cases", table["cases"])):
+    for number, case in enumerate(as_list(f"{where}.cases", table["cases"])):
         origin = f"{where}.cases[{number}]"
         crossed = cases[origin] = dict(axes)
-        for name, value in _table(origin, case).items():
+        for name, value in as_table(origin, case).items():
             if name not in axes:
-                crossed[name] = [_scalar(f"{origin}.{name}", value)]
+                crossed[name] = [as_scalar(f"{origin}.{name}", value)]
                 continue
-            read = _architectures if name == "arch" else _values
+            read = as_architectures if name == "arch" else as_values
             crossed[name] = read(f"{origin}.{name}", value if isinstance(value, list) else [value])
     return cases
 
@@ -170,55 +174,3 @@ def _key(
         raise BuildError(f"{where}.key must be a list of the settings' names, not {key!r}")
     check_keys(f"{where}.key", key, [*varied, *defaults])
     return key
-
-
-def _label(origin: str, name: str, value: Setting) -> str:
-    if isinstance(value, bool):
-        return name if value else ""
-    label = value if isinstance(value, str) else f"{name}{value}"
-    if not re.fullmatch(r"[\w.+-]*", label, re.ASCII):
-        raise BuildError(f"{origin}: {name} = {value!r} cannot be part of a variant's file name")
-    return label
-
-
-def _architectures(where: str, value: Any) -> list[Setting]:
-    architectures = _values(where, value)
-    for arch in architectures:
-        if arch not in TARGETS:
-            raise BuildError(f"{where} has {arch!r}, but the architectures are {list(TARGETS)}")
-    return architectures
-
-
-def _values(where: str, value: Any) -> list[Setting]:
-    values = [_scalar(where, item) for item in _list(where, value)]
-    if len({repr(item) for item in values}) < len(values):
-        raise BuildError(f"{where} lists a value twice: {value!r}")
-    return values
-
-
-def _scalar(where: str, value: Any) -> Setting:
-    if not isinstance(value, bool | int | float | str):
-        raise BuildError(
-            f"{where} must be one boolean, number or string, not {value!r}; only axes take lists"
-        )
-    if isinstance(value, float) and not math.isfinite(value):
-        raise BuildError(f"{where} must be finite, not {value}")
-    return value
-
-
-def _list(where: str, value: Any) -> list[Any]:
-    if not isinstance(value, list) or not value:
-        raise BuildError(f"{where} must be a list with at least one item, not {value!r}")
-    return value
-
-
-def _table(where: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BuildError(f"{where} must be a table, not {value!r}")
-    return value
-
-
-def _required(where: str, table: dict[str, Any], key: str) -> Any:
-    if key not in table:
-        raise BuildError(f"{where} lacks the key {key!r}")
-    return table[key]

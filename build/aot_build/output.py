@@ -11,7 +11,7 @@ from .cache import write_atomically
 from .configuration import Description
 from .cubin import CubinFacts
 from .errors import BuildError
-from .manifest import Variant
+from .variant import Variant
 
 INDEX_FORMAT = 1
 
@@ -41,6 +41,7 @@ class BuiltKernel:
             "waits_for_predecessor": declaration.waits_for_predecessor,
             "registers": self.facts.registers,
             "spill_bytes": self.facts.spill_bytes,
+            "costs": dict(self.variant.costs),
         }
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from .cache import Cache
 from .compilation import Compilation, StandIn, Workspace, isolate_compilers
 from .errors import BuildError
-from .manifest import Variant
 from .output import BuiltKernel, built_files, remove_folder, write_folder
 from .sources import Sources, snapshot
 from .toolchain import CUDA_12, Toolchain
+from .variant import Variant
 from .workers import Task, run_tasks
 
 

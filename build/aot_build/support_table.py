@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from .errors import BuildError
 from .generations import CHECKOUT
-from .manifest import Setting, Variant, read_manifest
+from .manifest import read_manifest
+from .variant import Setting, Variant
 
 COMMAND = "cd build && python -m aot_build.support_table"
 _INTRODUCTION = f"""\
@@ -23,6 +24,7 @@ kernels run on compute capability 8.x (Ampere and Ada), and `sm_90` kernels on 9
 Only choices made at compile time appear here. Other options are arguments of these kernels, and a
 head dim that is not listed can use a wider kernel: [the API](api.md) says what each function takes,
 and `explain` shows which kernels a call runs. [Building](building.md) shows how to change the list.
+Where [the tuner](tuning.md) kept several winners, one row may stand for them all.
 """
 Row: TypeAlias = tuple[tuple[str, ...], ...]  # each cell's values
 
@@ -37,7 +39,7 @@ def render(variants: Sequence[Variant]) -> str:
 
 def merge_rows(rows: Iterable[Row]) -> list[Row]:
     """Joins rows that differ in one cell only, so the combinations stay exactly the same."""
-    merged = list(rows)
+    merged = list(dict.fromkeys(rows))
     for column in range(len(merged[0])):
         order = [row[column] for row in merged]  # so that cells with the same values are equal
         cells: dict[tuple[Row, Row], list[tuple[str, ...]]] = {}

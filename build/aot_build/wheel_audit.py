@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 
 from .cubin import read_cubin
 from .generations import GENERATIONS
-from .manifest import TARGETS
+from .variant import TARGETS
 
 MOST_BYTES = 25_000_000
 _EXTENSION = "aot_attention/_native.abi3.so"

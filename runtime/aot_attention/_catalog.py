@@ -1,7 +1,8 @@
 """The compiled kernels, as the build's index lists them."""
 
+import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -29,6 +30,7 @@ class Kernel:
     waits_for_predecessor: bool
     registers: int
     spill_bytes: int
+    costs: dict[str, float] = field(default_factory=dict)  # ns for each unit of a Load, if tuned
 
     def size(self, name: str) -> int:
         return int(self.config[name])
@@ -39,6 +41,7 @@ class Catalog:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self.preferred: frozenset[str] = frozenset()
         path = directory / "index.json"
         try:
             index = json.loads(path.read_bytes())
@@ -58,6 +61,12 @@ class Catalog:
     def family(self, name: str, arch: str) -> list[Kernel]:
         """A family's variants for one architecture, in the manifest's order."""
         return self._families.get((name, arch), [])
+
+    def preferring(self, *names: str) -> "Catalog":
+        """For the tuner and tests: a copy in which these variants beat their rivals."""
+        other = copy.copy(self)
+        other.preferred = frozenset(names)
+        return other
 
 
 @cache

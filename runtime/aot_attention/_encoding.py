@@ -69,7 +69,7 @@ class _LaunchEncoder:
     def encode(
         self, launch: Launch, buffers: Mapping[str, int], scalars: Mapping[str, int]
     ) -> bytes:
-        _, grid, arguments, cluster = launch
+        _, grid, arguments, cluster, _ = launch
         if grid[0] > _MAX_GRID[0] or grid[1] > _MAX_GRID[1] or grid[2] > _MAX_GRID[2]:
             raise Unsupported(
                 f"{self._kernel.name} would need a grid of {grid}, and CUDA allows {_MAX_GRID}: "

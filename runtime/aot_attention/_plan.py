@@ -77,11 +77,30 @@ class Scalar(NamedTuple):
 Argument: TypeAlias = int | float | Address | TensorMap | Scalar  # a null address is 0
 
 
+class Load(NamedTuple):
+    """A launch's work on its busiest multiprocessor. A variant's `costs` turn it into a time."""
+
+    launch: float  # 1, or 0 for work that is only a share of a call
+    tile: float
+    step: float  # turns of the main loop, over all its tiles
+
+    def nanoseconds(self, costs: Mapping[str, float]) -> float:
+        return self.launch * costs["launch"] + self.tile * costs["tile"] + self.step * costs["step"]
+
+
+class Trial(NamedTuple):
+    """What the tuner learns about the launch of a preferred variant."""
+
+    load: Load
+    deciding: Load | None  # what the planner compares rivals by; with None, it takes the first
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int, int]
     arguments: Mapping[str, Argument]  # holds every parameter that the kernel declares
     cluster: int = 1  # blocks along x
+    trial: Trial | None = None
 
 
 class Clear(NamedTuple):

@@ -5,7 +5,7 @@ import pytest
 from aot_attention import _driver
 from checking import normal
 from forward.operands import Heads, slopes
-from plugins.testbed import TESTBED
+from plugins.testbed import TESTBED, preferring
 
 from .gradients import check
 
@@ -22,9 +22,7 @@ def pytest_generate_tests(metafunc):
 def arch(kernel, testbed):
     if kernel.shared_bytes > testbed.card.shared_bytes:
         pytest.skip(f"it does not fit {testbed.card.name}")
-    # Variants for cards with less shared memory are chosen only on those.
-    limit = kernel.shared_bytes if kernel.arch == "sm_80" else None
-    with testbed.running_as(kernel.arch), _driver.override(shared_bytes=limit, multiprocessors=2):
+    with testbed.running_as(kernel.arch), preferring(kernel), _driver.override(multiprocessors=2):
         yield kernel.arch
 
 

@@ -31,6 +31,7 @@ def test_the_sdist_has_the_builds_source_and_none_of_its_output(tmp_path, monkey
         "build/aot_build/__main__.py",
         "runtime/native/module.cpp",
         "manifest.toml",
+        "tuning.json",
         "NOTICE",
     } <= names
     assert [name for name in names if name.endswith((".so", ".cubin", ".pyc"))] == []

@@ -3,7 +3,7 @@
 import pytest
 
 from aot_attention import _driver
-from plugins.testbed import TESTBED
+from plugins.testbed import TESTBED, preferring
 
 from .batches import Batch, families, floats
 
@@ -19,7 +19,7 @@ def arch(kernel, testbed):
     """Three multiprocessors take several pieces each, so the ring wraps around."""
     if kernel.shared_bytes > testbed.card.shared_bytes:
         pytest.skip(f"it does not fit {testbed.card.name}")
-    with testbed.running_as(kernel.arch), _driver.override(multiprocessors=3):
+    with testbed.running_as(kernel.arch), preferring(kernel), _driver.override(multiprocessors=3):
         yield kernel.arch
 
 

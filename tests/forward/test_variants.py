@@ -4,7 +4,7 @@ import pytest
 
 from aot_attention import _driver
 from checking import FP8, Prepared, judge, normal, output_dtype
-from plugins.testbed import TESTBED
+from plugins.testbed import TESTBED, preferring
 
 from .operands import Heads, factors, slopes
 
@@ -21,39 +21,33 @@ def pytest_generate_tests(metafunc):
 def arch(kernel, testbed):
     if kernel.shared_bytes > testbed.card.shared_bytes:
         pytest.skip(f"it does not fit {testbed.card.name}")
-    # Variants for cards with less shared memory are chosen only on those.
-    limit = kernel.shared_bytes if kernel.arch == "sm_80" else None
-    with testbed.running_as(kernel.arch), _driver.override(shared_bytes=limit):
+    with testbed.running_as(kernel.arch), preferring(kernel):
         yield kernel.arch
 
 
-def check_variant(rng, kernel, *, batch, heads, least_tiles, causal):
-    """At the shortest ragged length for which the planner itself chooses the variant."""
+def check_variant(rng, kernel, *, batch, heads, tiles, causal):
     config = kernel.config
     kv_dtype = FP8 if config.get("fp8_cache") else None
     shape = Heads(heads, heads, config["head_dim"], config["value_dim"], config["dtype"], kv_dtype)
-    for tiles in range(least_tiles, least_tiles + 8):
-        queries = tiles * config["tile_rows"] - 3
-        keys = queries + 2 * config["tile_keys"] + 16
-        q, k, v = shape.batched(rng, queries, keys, batch)
-        options = {"causal": causal}
-        if config.get("modifiers"):
-            bias = normal(rng, (queries, keys), output_dtype(q))
-            options |= {"softcap": 5.0, "alibi_slopes": slopes(rng, heads), "bias": bias}
-        if k.dtype == FP8:
-            options |= {"k_scale": factors(rng, batch, heads), "v_scale": 0.7}
-        call = Prepared("attention", q, k, v, **options)
-        if kernel.name in call.plan.kernels:
-            judge(call.run(), "attention", q, k, v, **options)
-            return
-    pytest.fail(f"the planner never chose it; last it chose {call.plan.kernels}")
+    queries = tiles * config["tile_rows"] - 3
+    keys = queries + 2 * config["tile_keys"] + 16
+    q, k, v = shape.batched(rng, queries, keys, batch)
+    options = {"causal": causal}
+    if config.get("modifiers"):
+        bias = normal(rng, (queries, keys), output_dtype(q))
+        options |= {"softcap": 5.0, "alibi_slopes": slopes(rng, heads), "bias": bias}
+    if k.dtype == FP8:
+        options |= {"k_scale": factors(rng, batch, heads), "v_scale": 0.7}
+    call = Prepared("attention", q, k, v, **options)
+    assert kernel.name in call.plan.kernels
+    judge(call.run(), "attention", q, k, v, **options)
 
 
 def test_variant(arch, kernel, rng):
-    check_variant(rng, kernel, batch=1, heads=1, least_tiles=1, causal=False)
+    check_variant(rng, kernel, batch=1, heads=1, tiles=1, causal=False)
 
 
 def test_variant_on_many_tiles(arch, kernel, rng):
     """Two multiprocessors must take several tiles each, so every pipeline wraps around."""
     with _driver.override(multiprocessors=2):
-        check_variant(rng, kernel, batch=2, heads=2, least_tiles=2, causal=True)
+        check_variant(rng, kernel, batch=2, heads=2, tiles=2, causal=True)

@@ -1,7 +1,7 @@
 """What a test session runs on: a real GPU or the stand-in, and a folder of kernels."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import pytest
 import aot_attention
 import stand_in
 from aot_attention import _driver, _native
-from aot_attention._catalog import Catalog
+from aot_attention._catalog import Catalog, Kernel
 
 PACKAGE = Path(aot_attention.__file__).parent
 PACKAGE_KERNELS = PACKAGE / "_kernels"
@@ -86,6 +86,11 @@ class Testbed:
 
 
 TESTBED = pytest.StashKey[Testbed]()
+
+
+def preferring(kernel: Kernel) -> AbstractContextManager[None]:
+    """Makes calls take this variant over its rivals."""
+    return _driver.override(catalog=_driver.catalog().preferring(kernel.name))
 
 
 def _differing_cubins(first: Path, second: Path) -> list[str]:

@@ -1,17 +1,19 @@
 """The launches of a backward pass: prepare, the main kernel, and those that finish its sums."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from .._catalog import Kernel
 from .._errors import Unsupported
 from .._plan import WORKSPACE, Address, Argument
 from .arguments import mask_arguments, modifier_arguments, scale_arguments, strided
-from .backward_order import choose_splits, packs_keys, plan_order
+from .backward_order import choose_splits, count_load, packs_keys, plan_order
 from .backward_total import plan_total
 from .builder import PlanBuilder, View, ceil_div
 from .items import DTYPE_CODES
 from .problem import UNBOUNDED, Lengths, Problem
+from .rivals import least
 from .tensor_maps import rows_map
 
 # kernels/backward/bands.py explains these.
@@ -123,7 +125,7 @@ def has_keys(problem: Problem) -> bool:
 
 
 def choose_kernel(builder: PlanBuilder, problem: Problem, families: tuple[str, ...]) -> Kernel:
-    """The narrowest variant that holds the problem. Among equals, the first that fits the GPU."""
+    """One of the narrowest variants that hold the problem and fit the GPU."""
     device, dims = builder.device, (problem.q.shape[3], problem.v.shape[3])
     kernels = [
         kernel
@@ -142,9 +144,11 @@ def choose_kernel(builder: PlanBuilder, problem: Problem, families: tuple[str, .
             f"{' with softcap, ALiBi or a bias' * problem.scores.modified}. "
             "Install the full wheel, or add the variant to the manifest and build again."
         )
-    return min(
-        kernels, key=lambda k: (k.size("head_dim") + k.size("value_dim"), k.size("modifiers"))
+    rivals = least(
+        kernels, lambda k: (k.size("head_dim") + k.size("value_dim"), k.size("modifiers"))
     )
+    load = partial(count_load, device, problem)
+    return builder.choose(rivals, load, load)
 
 
 def _plan_bias_sums(builder: PlanBuilder, backward: Backward, kernel: Kernel) -> View | None:

@@ -2,9 +2,10 @@
 
 from .._catalog import Kernel
 from .._errors import Unsupported
-from .._plan import Argument, Device
+from .._plan import Argument, Device, Load
 from .builder import PlanBuilder, ceil_div
 from .problem import UNBOUNDED, Lengths, Problem
+from .rivals import busiest, mean_steps
 from .tiling import length_arguments
 
 _TABLE_WORDS, _GAPS = 8, 2
@@ -26,6 +27,20 @@ def choose_splits(device: Device, problem: Problem, kernel: Kernel) -> int:
     wanted = ceil_div(int(0.95 * _LEAST_WAVES * device.multiprocessors), tiles * kv_heads)
     group = max(problem.group, 1)
     return next((n for n in range(wanted, group) if not group % n), group)
+
+
+def count_load(device: Device, problem: Problem, kernel: Kernel) -> Load:
+    """Packed sequences are taken to be of equal length."""
+    if not all(problem.k.shape):
+        return Load(1, 0, 0)
+    batch, keys, kv_heads, _ = problem.k.shape
+    keys = ceil_div(keys, batch) if packs_keys(problem) else keys
+    queries = ceil_div(problem.q.shape[1], batch if problem.is_packed else 1)
+    tile_keys, splits = kernel.size("tile_keys"), choose_splits(device, problem, kernel)
+    steps = mean_steps(problem.mask, keys, queries, tile_keys, kernel.size("tile_rows"))
+    tiles = batch * kv_heads * splits * ceil_div(keys, tile_keys)
+    are_equal = not problem.mask.is_bounded and problem.lengths is None
+    return busiest(tiles, steps * problem.group / splits, device.multiprocessors, are_equal)
 
 
 def plan_order(

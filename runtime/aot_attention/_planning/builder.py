@@ -1,7 +1,7 @@
 """Strided views of device memory, and the builder that planners add their steps to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._catalog import Kernel, Setting
@@ -15,7 +15,9 @@ from .._plan import (
     Call,
     Clear,
     Launch,
+    Load,
     Plan,
+    Trial,
 )
 
 VECTOR_BYTES = 16  # the unit of TMA, cp.async and the widest loads and stores
@@ -78,6 +80,7 @@ class PlanBuilder:
         self._steps: list[Launch | Clear] = []
         self._results: dict[str, ArraySpec] = {}
         self._workspace_bytes = 0
+        self._trials: dict[Kernel, Trial] = {}
 
     def array(self, name: str) -> View | None:
         spec = self.call.arrays.get(name)
@@ -112,6 +115,26 @@ class PlanBuilder:
             "Install the full wheel, or add the variant to the manifest and build again."
         )
 
+    def choose(
+        self,
+        rivals: Sequence[Kernel],
+        load: Callable[[Kernel], Load],
+        deciding: Callable[[Kernel], Load] | None,
+    ) -> Kernel:
+        """Of variants that all serve the call, the one whose costs predict the least time.
+
+        `deciding` is `load` without the sizes that a result's bits must not depend on. If it is
+        None, or the first variant is not tuned, the first is taken.
+        """
+        for kernel in rivals:
+            if kernel.name in self.device.catalog.preferred:
+                self._trials[kernel] = Trial(load(kernel), deciding(kernel) if deciding else None)
+                return kernel
+        if len(rivals) == 1 or deciding is None or not rivals[0].costs:
+            return rivals[0]
+        tuned = (kernel for kernel in rivals if kernel.costs)
+        return min(tuned, key=lambda kernel: deciding(kernel).nanoseconds(kernel.costs))
+
     def launch(
         self,
         kernel: Kernel,
@@ -120,7 +143,7 @@ class PlanBuilder:
         cluster: int = 1,
     ) -> None:
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
-        self._steps.append(Launch(kernel, blocks, arguments, cluster))
+        self._steps.append(Launch(kernel, blocks, arguments, cluster, self._trials.get(kernel)))
 
     def clear(self, start: Address, size: int) -> None:
         self._steps.append(Clear(start, size))

@@ -1,10 +1,12 @@
 """Plans the decode kernel: its variant, its tiles of query rows and the way it reads the cache."""
 
 import math
+from functools import partial
+from typing import NamedTuple
 
 from .._catalog import Kernel
 from .._errors import Unsupported
-from .._plan import Argument, TensorMap
+from .._plan import Argument, Load, TensorMap
 from .arguments import (
     mask_arguments,
     modifier_arguments,
@@ -16,6 +18,7 @@ from .builder import PlanBuilder, View, ceil_div
 from .copy import plan_copy
 from .decode_division import Workload, plan_combine, plan_division
 from .problem import Lengths, Problem
+from .rivals import least
 from .staging import stage_inputs
 
 _WARP_ROWS = 16
@@ -25,6 +28,13 @@ _PIECE_COST = 2  # blocks
 _LEAST_STRETCH = 4  # blocks: one for each consumer
 _FULL_ENOUGH = 0.7  # of a wave: 96 of an H100's 132 multiprocessors are only about 8% slower
 _MOST_WAVES = 4
+
+
+class _RowTiling(NamedTuple):
+    pack: int  # heads in a tile
+    row_bits: int  # log2 of the warps that share a tile's rows
+    row_tiles: int  # of one set of packed heads
+    tiles: int  # of one request
 
 
 def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
@@ -39,13 +49,11 @@ def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> N
 
 
 def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
-    kernel = _choose_kernel(builder, problem)
+    load = partial(_count_load, builder, problem)
+    # With num_splits, a request's bits depend on neither the batch nor the capacity.
+    kernel = builder.choose(_rivals(builder, problem), load, None if splits else load)
     _, tokens, heads, head_dim = problem.q.shape
-    pack = 1 if problem.pack_gqa is False else problem.group
-    row_warps = min(ceil_div(tokens * pack, _WARP_ROWS), kernel.size("consumers"))
-    row_bits = (row_warps - 1).bit_length()
-    row_tiles = ceil_div(tokens * pack, _WARP_ROWS << row_bits)
-    tiles = heads // pack * row_tiles
+    pack, row_bits, row_tiles, tiles = _tile_rows(problem, kernel)
 
     lengths = problem.lengths or Lengths()
     box_rows = _box_rows(kernel, problem)
@@ -92,8 +100,28 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
     plan_combine(builder, division, problem.out, problem.lse)
 
 
-def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
-    """The narrowest variant that holds the problem, and of those the first that fits the GPU."""
+def _tile_rows(problem: Problem, kernel: Kernel) -> _RowTiling:
+    _, tokens, heads, _ = problem.q.shape
+    pack = 1 if problem.pack_gqa is False else problem.group
+    row_warps = min(ceil_div(tokens * pack, _WARP_ROWS), kernel.size("consumers"))
+    row_bits = (row_warps - 1).bit_length()
+    row_tiles = ceil_div(tokens * pack, _WARP_ROWS << row_bits)
+    return _RowTiling(pack, row_bits, row_tiles, heads // pack * row_tiles)
+
+
+def _count_load(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> Load:
+    """With every request as long as its room. A tile here is a piece of one request."""
+    requests, tokens, _, _ = problem.q.shape
+    tiles, multiprocessors = _tile_rows(problem, kernel).tiles, builder.device.multiprocessors
+    keys = min(problem.key_capacity, problem.mask.left + tokens + problem.mask.right)
+    parts = _count_parts(builder, kernel, tiles)
+    blocks = requests * ceil_div(keys, kernel.size("block_keys"))
+    stacked = ceil_div(parts * tiles, multiprocessors)
+    return Load(1, stacked * ceil_div(requests, parts), blocks * tiles / multiprocessors)
+
+
+def _rivals(builder: PlanBuilder, problem: Problem) -> list[Kernel]:
+    """The narrowest variants that hold the problem and fit the GPU."""
     q, k, v, device = problem.q, problem.k, problem.v, builder.device
     wanted = {"dtype": q.dtype, "kv_dtype": "" if k.dtype == q.dtype else k.dtype}
     candidates = [
@@ -108,7 +136,7 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
             f"cache and head dims {k.shape[3]} and {v.shape[3]}. Install the full wheel, or add "
             "the variant to the manifest and build again."
         )
-    return min(candidates, key=lambda c: (c.shared_bytes > device.shared_bytes, c.size("head_dim")))
+    return least(candidates, lambda c: (c.shared_bytes > device.shared_bytes, c.size("head_dim")))
 
 
 def _count_parts(builder: PlanBuilder, kernel: Kernel, tiles: int) -> int:

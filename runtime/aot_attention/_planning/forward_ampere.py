@@ -13,6 +13,7 @@ from .arguments import (
 from .builder import PlanBuilder, ceil_div
 from .options import FP8
 from .problem import UNBOUNDED, Problem
+from .rivals import choose_forward, least
 from .tiling import Tiling, plan_tiling
 
 _MOST_BLOCKS = 2**31 - 1
@@ -48,7 +49,7 @@ def plan_ampere(builder: PlanBuilder, problem: Problem) -> None:
 
 
 def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
-    """The narrowest variant that holds the call; of equals, the manifest's first that fits."""
+    """One of the narrowest variants that hold the call and fit the GPU."""
     device, dtype = builder.device, problem.q.dtype
     if dtype == FP8:
         raise Unsupported(
@@ -70,7 +71,8 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
             f"{value_dim} that fits {device.name}. "
             "Install the full wheel, or add the variant to the manifest and build again."
         )
-    return min(fitting, key=lambda kernel: kernel.size("head_dim") + kernel.size("value_dim"))
+    rivals = least(fitting, lambda kernel: (kernel.size("head_dim") + kernel.size("value_dim"),))
+    return choose_forward(builder, problem, rivals)
 
 
 def _section_streams(builder: PlanBuilder, problem: Problem, tiling: Tiling) -> int:

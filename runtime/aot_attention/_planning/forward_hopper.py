@@ -17,8 +17,9 @@ from .arguments import (
 from .builder import VECTOR_BYTES, PlanBuilder, View, ceil_div, round_up
 from .copy import plan_copy
 from .problem import UNBOUNDED, Problem
+from .rivals import choose_forward, least
 from .tensor_maps import rows_map, tile_map
-from .tiling import Tiling, choose_pack, plan_tiling
+from .tiling import Tiling, plan_tiling
 
 _WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
 _CACHED_SHARE = 0.5  # of L2, for keys and values
@@ -69,30 +70,15 @@ def plan_hopper(builder: PlanBuilder, problem: Problem) -> None:
 
 
 def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
-    """Neither the batch nor the number of keys plays a part, so a request's bits ignore them."""
     q, k, v = problem.q, problem.k, problem.v
     odd_pieces = _piece_rows(problem, 2) == 1
     wanted = _Wanted(q.dtype, k.dtype, q.shape[3], v.shape[3], problem.scores.modified, odd_pieces)
-    kernels = _narrowest(builder.device.catalog, wanted)
-    if len(kernels) == 1 or problem.is_packed:
-        return kernels[0]
-
-    def time(kernel: Kernel) -> float:
-        """For the rows padded to whole tiles, and under a mask for the tiles on its diagonal."""
-        pack = choose_pack(problem, kernel.size("tile_rows"))
-        tokens = kernel.size("tile_rows") // pack
-        tiles = ceil_div(q.shape[1], tokens)
-        rows = tiles * ceil_div(problem.group, pack) * kernel.size("tile_rows")
-        diagonal = max(tokens, kernel.size("tile_keys"))
-        keys = tiles * tokens + diagonal if problem.mask.is_bounded else 1
-        return rows * keys / float(kernel.config["speed"])
-
-    return min(kernels, key=time)
+    return choose_forward(builder, problem, _narrowest(builder.device.catalog, wanted))
 
 
 @lru_cache(maxsize=1024)
 def _narrowest(catalog: Catalog, wanted: _Wanted) -> list[Kernel]:
-    """The variants that hold the problem with least to spare. They differ only in their tiles."""
+    """The variants that hold the problem with least to spare."""
 
     def holds(kernel: Kernel) -> bool:
         config = kernel.config
@@ -117,8 +103,7 @@ def _narrowest(catalog: Catalog, wanted: _Wanted) -> list[Kernel]:
             f"{' with softcap, ALiBi or a bias' * wanted.modifiers}. "
             "Install the full wheel, or add the variant to the manifest and build again."
         )
-    least = min(map(excess, kernels))
-    return [kernel for kernel in kernels if excess(kernel) == least]
+    return least(kernels, excess)
 
 
 def _piece_rows(problem: Problem, tile_keys: int) -> int:

@@ -1,0 +1,45 @@
+"""One kernel to compile, and how it is named."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from .errors import BuildError
+
+TARGETS = {"sm_80": "sm_80", "sm_90": "sm_90a"}
+Setting: TypeAlias = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    family: str
+    source: str  # a module, relative to kernels/
+    arch: str
+    settings: Mapping[str, Setting]
+    key: tuple[str, ...] = ()  # the settings that tell its family's variants apart
+    costs: Mapping[str, float] = field(default_factory=dict)  # from the tuning file
+
+    @property
+    def target(self) -> str:
+        return TARGETS[self.arch]
+
+    def changed(self, where: str, changes: Mapping[str, Setting]) -> "Variant":
+        """With other settings. Those outside the key are added to the name."""
+        settings = {**self.settings, **changes}
+        labels = [label(where, name, settings[name]) for name in self.key if name in settings]
+        for name, value in sorted(changes.items()):
+            if name not in self.key and repr(value) != repr(self.settings.get(name)):
+                labels.append(label(where, name, value) or f"no_{name}")
+        name = "-".join([self.family, self.arch, *filter(None, labels)])
+        return replace(self, name=name, settings=settings)
+
+
+def label(where: str, name: str, value: Setting) -> str:
+    if isinstance(value, bool):
+        return name if value else ""
+    text = value if isinstance(value, str) else f"{name}{value}"
+    if not re.fullmatch(r"[\w.+-]*", text, re.ASCII):
+        raise BuildError(f"{where}: {name} = {value!r} cannot be part of a variant's file name")
+    return text
