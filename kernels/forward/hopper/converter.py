@@ -10,6 +10,8 @@ from ...common.formats import widen_fp8
 from .layout import CONVERTER_WARPS, Buffer, Config, Shared
 from .tile import await_tile
 
+_TRANSPOSED_KEYS = 128  # in one pass: their loads hold 16 of the warp's 32 or 40 registers
+
 
 @cute.jit
 def convert_blocks(config: Constexpr, shared: Shared, warp: Int32) -> None:
@@ -63,8 +65,16 @@ def _widen_row(config: Config, source: Buffer, target: Buffer, item: Int32, row:
         ptx.store(write + target.tile.offset(row, 2 * byte + 16), *wide[4:])
 
 
+def _transpose(config: Config, source: Buffer, target: Buffer, item: Int32, warp: Int32) -> None:
+    for first_key in range(0, config.tile_keys, _TRANSPOSED_KEYS):
+        keys = range(first_key, min(first_key + _TRANSPOSED_KEYS, config.tile_keys), 32)
+        _transpose_keys(config, source, target, item, warp, tuple(keys))
+
+
 @cute.jit
-def _transpose(config: Constexpr, source: Buffer, target: Buffer, item: Int32, warp: Int32) -> None:
+def _transpose_keys(
+    config: Constexpr, source: Buffer, target: Buffer, item: Int32, warp: Int32, keys: Constexpr
+) -> None:
     """V, 16 dims at a time, into the order of keys that `pack_as_operand` gives the weights.
 
     A transposing load gives lane 4g + t dims 2g and 2g + 1 of keys 2t and 2t + 1. Two of them make
@@ -74,26 +84,26 @@ def _transpose(config: Constexpr, source: Buffer, target: Buffer, item: Int32, w
     lane = cute.arch.lane_idx()
     selector = Int32(select_(lane < 16, 0x6420, 0x7531))
     own_dim = 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
-    loaded = cute.make_rmem_tensor((4, config.tile_keys // 32), Int32)
-    for step in range_constexpr(config.tile_keys // 32):
-        _load_keys(source, item, step, warp * 16, loaded)
+    loaded = cute.make_rmem_tensor((4, len(keys)), Int32)
+    for step in range_constexpr(len(keys)):
+        _load_keys(source, item, keys[step], warp * 16, loaded[None, step])
     for dim in cutlass.range(warp * 16, config.value_dim, CONVERTER_WARPS * 16, unroll=1):
         # Each store makes room for a load of the next dims. The last ones load the same again.
         following = ptx.minimum(dim + CONVERTER_WARPS * 16, config.value_dim - 16)
-        for step in range_constexpr(config.tile_keys // 32):
+        for step in range_constexpr(len(keys)):
             regrouped = _regroup(loaded[None, step], selector)
-            _load_keys(source, item, step, following, loaded)
-            place = target.tile.offset(own_dim, step * 32 + (lane >> 4) * 16)
+            _load_keys(source, item, keys[step], following, loaded[None, step])
+            place = target.tile.offset(own_dim, keys[step] + (lane >> 4) * 16)
             ptx.store_matrices(
                 target.slot_address(item) + dim * target.tile.span + place, regrouped
             )
 
 
-def _load_keys(source: Buffer, item: Int32, step: int, dim: Int32, loaded: cute.Tensor) -> None:
+def _load_keys(source: Buffer, item: Int32, key: int, dim: Int32, loaded: cute.Tensor) -> None:
     address = source.slot_address(item) + source.tile.offset(cute.arch.lane_idx(), dim)
-    words = ptx.load_matrices(address + step * 32 * source.tile.span, 4, transpose=True)
+    words = ptx.load_matrices(address + key * source.tile.span, 4, transpose=True)
     for index, word in enumerate(words):
-        loaded[index, step] = word
+        loaded[index] = word
 
 
 def _regroup(words: cute.Tensor, selector: Int32) -> list[Int32]:
