@@ -88,7 +88,7 @@ def choose_builds(options: argparse.Namespace) -> list[Build]:
 
 def main() -> int:
     parser = make_parser()
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     try:
         cases, peers, builds = choose_cases(options), choose_peers(options), choose_builds(options)
     except (Error, OSError, ValueError) as error:

@@ -25,7 +25,7 @@ SWEEP = Path(__file__).with_name("sweep.toml")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = _parser().parse_intermixed_args(argv)
     worker = Worker(options.timeout)
     try:
         return _tune(options, worker)

@@ -58,6 +58,7 @@ def test_append_leaves_its_argument_unless_it_is_donated():
 
     append = jax.jit(lambda kc, vc, **rest: adapter.append_kv(k_cache=kc, v_cache=vc, **rest),
                      donate_argnums=(0, 1))  # fmt: skip
+    arrays = case.arrays(jnp.array)  # one that NumPy has viewed cannot be donated on the CPU
     caches = arrays.pop("k_cache"), arrays.pop("v_cache")
     address = caches[0].unsafe_buffer_pointer()
     assert append(*caches, **arrays)[0].unsafe_buffer_pointer() == address

@@ -93,7 +93,7 @@ def test_nothing_is_written_if_the_manifests_own_variant_is_wrong(tune, tmp_path
 
 
 def test_a_dry_run_writes_nothing(tune, tmp_path):
-    assert "stages = 3: 2.000, a winner" in tune([2, 1, 2, 2, 2], "--dry-run").stdout
+    assert "stages = 3: 2.000, a winner" in tune([2, 1, 2, 2, 2], "--dry-run", "depth").stdout
     assert list(stored(tmp_path)) == ["other"]
 
 

@@ -27,6 +27,10 @@ class Mask(NamedTuple):
         """transformers passes on a mask of four axes as it is."""
         return 4
 
+    def changed(self, **fields: Any) -> "Mask":
+        """Not `_replace`, whose result torch 2.11 cannot carry over a graph break."""
+        return Mask(**{**dict(zip(Mask._fields, self, strict=True)), **fields})
+
 
 def describe_mask(**arguments: Any) -> Any:
     """What transformers calls, once in a forward pass for each kind of layer."""
@@ -63,12 +67,12 @@ def _describe(
     has_past = not is_known or end != q_length
     mask = Mask(pattern.causal, pattern.window)
     if pattern.segments is not None:
-        return mask._replace(cu_seqlens=offsets_of_segments(pattern.segments))
+        return mask.changed(cu_seqlens=offsets_of_segments(pattern.segments))
     if pattern.causal and not is_flush:
         zeros = torch.zeros(batch_size, dtype=torch.int32, device=options.get("device"))
-        mask = mask._replace(used_keys=(zeros + end).int())
+        mask = mask.changed(used_keys=(zeros + end).int())
     if attention_mask is None:
-        return mask._replace(may_be_packed=not has_past and (is_flush or pattern.causal))
+        return mask.changed(may_be_packed=not has_past and (is_flush or pattern.causal))
     keep = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
     keep = torch.nn.functional.pad(keep, (0, kv_length - keep.shape[1]))  # a static cache is longer
     return _with_padding(mask, keep.expand(batch_size, -1), has_past)
@@ -86,7 +90,7 @@ def _is_placeable(pattern: Any, is_flush: bool, is_beyond: bool) -> bool:
 
 def _with_padding(mask: Mask, keep: torch.Tensor, has_past: bool) -> Mask:
     """Padding on one side becomes lengths, so that its keys cost nothing."""
-    general = mask._replace(keep=keep[:, None, None, :])
+    general = mask.changed(keep=keep[:, None, None, :])
     if not may_read(keep):
         return general
     keys = torch.arange(keep.shape[1], device=keep.device)
@@ -99,5 +103,5 @@ def _with_padding(mask: Mask, keep: torch.Tensor, has_past: bool) -> Mask:
     if is_unpadded:
         return mask
     if pads_right and not (has_past and (mask.causal or mask.window[0] is not None)):
-        return mask._replace(used_keys=count[:, 0], align="top_left")
-    return general._replace(first_key=(end - count)[:, 0]) if pads_left else general
+        return mask.changed(used_keys=count[:, 0], align="top_left")
+    return general.changed(first_key=(end - count)[:, 0]) if pads_left else general
