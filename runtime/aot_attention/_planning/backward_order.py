@@ -11,9 +11,10 @@ from .tiling import length_arguments
 _TABLE_WORDS, _GAPS = 8, 2
 _CACHED_SHARE = 0.5  # of L2, for Q, dO and the sums of dQ
 _LEAST_WAVES = 2  # with fewer, the longest tile of a causal mask outlasts all the others
-# Set by reasoning, not timed. In a fixed order, a set's tiles should start far enough apart that
-# each finds the sums of the one before it complete.
-_SECTION_SETS, _ORDERED_SECTION_SETS = 1, 4
+# In a fixed order, a set's tiles should start far enough apart that each finds the sums of the one
+# before it complete. On an H200 at head dim 64, 1, 4 and 16 sets cost 174%, 10% and 1% more than a
+# free order, in which 1 to 4 sets are equally fast.
+_SECTION_SETS, _ORDERED_SECTION_SETS = 1, 16
 
 
 def packs_keys(problem: Problem) -> bool:
