@@ -30,7 +30,6 @@ class Config:
     stages: int = 2
     query_stages: int = 2
     take_turns: bool = True  # whether consumers issue their products in a fixed order
-    prefetch_blocks: int = 0  # of a tile's keys and values, asked of L2 when the tile is chosen
 
     def __post_init__(self) -> None:
         rules = {
@@ -44,7 +43,6 @@ class Config:
             ),
             "stages must be at least 2": self.stages >= 2,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),
-            "prefetch_blocks must not be negative": self.prefetch_blocks >= 0,
             "fp8_cache needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
         }
         for rule, holds in rules.items():

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from aot_build.declaration import Parameters
@@ -10,7 +9,7 @@ from aot_build.declaration import Parameters
 from ...common import ptx
 from ...common.formats import ELEMENT_BYTES
 from ...common.paging import locate_key
-from ...common.tma import RowRun, load_rows, prefetch_box, rows_corner
+from ...common.tma import RowRun, load_rows
 from .layout import Buffer, Config, Shared
 from .modifiers import load_bias
 from .tile import Tile, await_tile, read_tile, uniform
@@ -38,23 +37,6 @@ def load_blocks(config: Constexpr, p: Parameters, shared: Shared) -> None:
             item += 1
         number += 1
         blocks = await_tile(shared, number)
-
-
-@cute.jit
-def prefetch_blocks(config: Constexpr, p: Parameters, shared: Shared, tile: Tile) -> None:
-    """Brings a tile's first blocks into L2, while the tile before it still holds the slots."""
-    if p.page_table == 0:
-        for taken in cutlass.range(ptx.minimum(tile.blocks, config.prefetch_blocks), unroll=1):
-            key = tile.first_key + (tile.blocks - 1 - taken) * config.tile_keys
-            block = RowRun(tile.key_start + key, tile.key_end - key, tile.kv_head, tile.key_batch)
-            with cute.arch.elect_one():
-                _prefetch_block(config, p, shared, block)
-
-
-def _prefetch_block(config: Config, p: Parameters, shared: Shared, block: RowRun) -> None:
-    for name, buffer in (("k", shared.k_loaded), ("v", shared.v_loaded)):
-        for column in _box_columns(config, buffer):
-            prefetch_box(getattr(p, f"{name}_map"), rows_corner(p, name, column, block))
 
 
 def _uniform_if_integer(value: Any) -> Any:
@@ -111,11 +93,7 @@ def _load_piece(
     target: Int32,
     barrier: Int32,
 ) -> None:
-    for box, column in enumerate(_box_columns(config, buffer)):
-        load_rows(p, name, column, piece, target + box * buffer.tile.box_bytes, barrier)
-
-
-def _box_columns(config: Config, buffer: Buffer) -> list[int]:
-    """Where each of a block's boxes starts."""
-    columns = buffer.tile.span // (1 if config.converts else ELEMENT_BYTES[config.dtype])
-    return [box * columns for box in range(buffer.tile.boxes)]
+    layout = buffer.tile
+    columns = layout.span // (1 if config.converts else ELEMENT_BYTES[config.dtype])
+    for box in range(layout.boxes):
+        load_rows(p, name, box * columns, piece, target + box * layout.box_bytes, barrier)

@@ -10,7 +10,6 @@ from ...common.mask import end_of_visible, first_visible
 from ...common.ordering import Work, claim_item, ragged_work, uniform_work
 from ...common.scales import read_scales
 from .layout import Config, Shared
-from .loader import prefetch_blocks
 from .tile import Tile, publish_tile
 
 _SMALLEST_SCALE = 1e-30  # stands in for 0, whose queries are cleared, and keeps 1 / scale finite
@@ -32,8 +31,6 @@ def schedule_tiles(config: Constexpr, p: Parameters, shared: Shared) -> None:
         if more:
             tile = _describe(config, p, work)
             publish_tile(shared, number, tile)
-            if const_expr(config.prefetch_blocks > 0):
-                prefetch_blocks(config, p, shared, tile)
             _load_queries(config, p, shared, number, tile)
             number += 1
     publish_tile(shared, number, (Int32(0),))
