@@ -131,6 +131,7 @@ def override(
     arch: str | None = None,
     shared_bytes: int | None = None,
     multiprocessors: int | None = None,
+    l2_bytes: int | None = None,
 ) -> Iterator[None]:
     """Plans every call of the process as if the GPU had these properties.
 
@@ -150,6 +151,7 @@ def override(
         "arch": arch,
         "shared_bytes": shared_bytes,
         "multiprocessors": multiprocessors,
+        "l2_bytes": l2_bytes,
     }
     previous = _overrides
     _switch_to(previous | {name: value for name, value in changes.items() if value is not None})

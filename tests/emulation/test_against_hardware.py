@@ -51,10 +51,18 @@ def merge(rng):
 
 def outcome(case):
     """The launches, the output and the LSE."""
-    with _driver.override(multiprocessors=stand_in.H100.multiprocessors):
+    card = stand_in.H100
+    with _driver.override(multiprocessors=card.multiprocessors, l2_bytes=card.l2_bytes):
         plan, out, lse = case(np.random.default_rng(0))
     launches = [(s.kernel.name, s.grid, s.arguments) for s in plan._steps if hasattr(s, "kernel")]
     return launches, out.astype(np.float64), lse
+
+
+@pytest.mark.parametrize("case", [causal, packed_window])
+def test_both_halves_plan_alike_on_any_card(arch, case):
+    with _driver.override(multiprocessors=132, l2_bytes=2**16):
+        launches, _, _ = outcome(case)
+    assert launches == outcome(case)[0]
 
 
 @pytest.mark.gpu
