@@ -100,11 +100,6 @@ def read_tile(address: Int32) -> Tile:
     return Tile(*(ptx.load(address + 4 * i, kind) for i, kind in enumerate(kinds)))
 
 
-def uniform(value: Any) -> Any:
-    """Tells the assembler that all lanes agree on an integer."""
-    return Int32(cute.arch.make_warp_uniform(value)) if isinstance(value, Int32) else value
-
-
 def first_band(sizes: Sizes, p: Parameters, tile: Tile, step: Step) -> Int64:
     block = tile.first_block + ptx.divide(step.row, sizes.tile_rows)[0]
     return bands.first_band(p, tile.first_head + step.member, block, sizes.tile_rows)

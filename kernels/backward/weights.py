@@ -12,11 +12,12 @@ from aot_build.declaration import Parameters, Traced
 from ..common import ptx
 from ..common.fragments import THREAD_ROWS, by_rows, pack_as_operand, row_length
 from ..common.mask import keep_columns
+from ..common.ptx import uniform
 from ..common.softmax import LOG2_E
 from ..support.instructions import select
 from . import bands, modifiers
 from .modifiers import Corner
-from .tile import Sizes, Step, Tile, read_tile, uniform
+from .tile import Sizes, Step, Tile, read_tile
 
 
 class Constants(NamedTuple):

@@ -80,3 +80,21 @@ class Ring(Traced):
 
     def _lap(self, item: Int32) -> Int32:
         return Int32(Uint32(item) // Uint32(self.stages))
+
+
+class PolledRing(Ring):
+    """For Ampere, whose mbarriers can only be tested."""
+
+    def wait_full(self, item: Int32) -> None:
+        _poll(self.full_barrier(item), self._lap(item))
+
+    def wait_empty(self, item: Int32) -> None:
+        _poll(self._empty_barrier(item), self._lap(item) + 1)
+
+
+def _poll(barrier: Int32, phase: Int32) -> None:
+    text = """{ .reg .pred done;
+    POLL${:uid}: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
+    @!done nanosleep.u32 32;
+    @!done bra POLL${:uid}; }"""
+    ptx.asm(text, [], barrier, phase & 1)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
@@ -143,3 +143,17 @@ def divide(dividend: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
 
 def ceil_divide(dividend: Int32, divisor: Int32 | int) -> Int32:
     return divide(dividend + (divisor - 1), divisor)[0]
+
+
+def uniform(value: Any) -> Any:
+    """Tells the assembler that all lanes agree on an integer, which keeps it in a uniform register.
+
+    Other values pass through, so that it can be mapped over a record.
+    """
+    return Int32(cute.arch.make_warp_uniform(value)) if isinstance(value, Int32) else value
+
+
+def copy_vector(target: Int32, source: Int64, exists: Boolean) -> None:
+    """16 bytes by cp.async. A vector that does not exist is not read, and becomes zeros."""
+    text = "{ .reg .pred skip; not.pred skip, $2; cp.async.cg.shared.global [$0], [$1], 16, skip; }"
+    asm(text, [], target, source, exists)

@@ -44,6 +44,11 @@ class SharedTile:
         twist = (start >> 3) & (self.span - 16)
         return (byte >> shift) * self.box_bytes + start + ((byte & (self.span - 1)) ^ twist)
 
+    def moved(self, address: Int32, rows: int, byte: int) -> Int32:
+        """An address a multiple of 8 rows down, and along by bytes that share no bit with it."""
+        box, within = divmod(byte, self.span)
+        return (address ^ within) + (box * self.box_bytes + rows * self.span)
+
 
 def _descriptor(tensor_map: Any) -> Int64:
     return Int64(tensor_map.get_ptr().toint())

@@ -5,11 +5,9 @@ from typing import Literal
 
 from cutlass import Int32
 
-from aot_build.declaration import Traced
-
-from ..common import ptx
 from ..common.formats import FP8
-from ..common.pipeline import Ring
+from ..common.pipeline import PolledRing, Ring
+from ..common.shared_memory import Arena
 from ..common.tma import SharedTile
 
 WARP_ROWS = 16
@@ -63,30 +61,12 @@ class Config:
         return SharedTile(self.block_keys, self.head_dim * self.cache_item_bytes)
 
 
-class PolledRing(Ring):
-    """For Ampere, whose mbarriers can only be tested."""
-
-    def wait_full(self, item: Int32) -> None:
-        _poll(self.full_barrier(item), self._lap(item))
-
-    def wait_empty(self, item: Int32) -> None:
-        _poll(self._empty_barrier(item), self._lap(item) + 1)
-
-
-def _poll(barrier: Int32, phase: Int32) -> None:
-    text = """{ .reg .pred done;
-    POLL${:uid}: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
-    @!done nanosleep.u32 32;
-    @!done bra POLL${:uid}; }"""
-    ptx.asm(text, [], barrier, phase & 1)
-
-
-class Shared(Traced):
+class Shared(Arena):
     """A ring whose slots hold a block of K and then of V, and the consumers' unmerged rows."""
 
     def __init__(self, config: Config, base: Int32 | int) -> None:
         rows = config.consumers * WARP_ROWS
-        self._base, self.size = base, 0
+        super().__init__(base)
         self._slot_bytes = 2 * config.tile.size
         self._slots = self._take(config.stages * self._slot_bytes)
         self.scratch_row_bytes = config.store_columns * 4 + _SCRATCH_PADDING
@@ -97,7 +77,3 @@ class Shared(Traced):
 
     def slot_address(self, item: Int32) -> Int32:
         return self._slots + self.ring.slot(item) * self._slot_bytes
-
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)

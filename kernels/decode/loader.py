@@ -142,7 +142,7 @@ def _copy_rows(config: Config, p: Parameters, shared: Shared, item: Int32, block
             is_live = (key >= block.wanted.first) & (key < block.wanted.end)
             for box in range(tile.boxes):
                 is_wanted = is_live & (own_byte + box * tile.span < width * size)
-                _copy(target + box * tile.box_bytes, source + box * tile.span, is_wanted)
+                ptx.copy_vector(target + box * tile.box_bytes, source + box * tile.span, is_wanted)
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], shared.ring.full_barrier(item))
 
 
@@ -157,9 +157,3 @@ def _from_lane(address: Int64, lane: Int32) -> Int64:
     shfl.sync.idx.b32 low, low, $2, 31, -1; shfl.sync.idx.b32 high, high, $2, 31, -1;
     mov.b64 $0, {low, high}; }"""
     return ptx.asm(text, [Int64], address, lane)[0]
-
-
-def _copy(target: Int32, source: Int64, is_wanted: Boolean) -> None:
-    """An unwanted vector is not read, and becomes zeros."""
-    text = "{ .reg .pred skip; not.pred skip, $2; cp.async.cg.shared.global [$0], [$1], 16, skip; }"
-    ptx.asm(text, [], target, source, is_wanted)

@@ -13,6 +13,7 @@ from aot_build.declaration import Traced
 from ..common import ptx
 from ..common.formats import pack_pair, unpack_pair, widen_fp8
 from ..common.fragments import across_row, by_rows, pack_as_operand
+from ..common.mma import multiply
 from ..support.instructions import as_float, as_word, load
 from .layout import Config
 
@@ -52,7 +53,7 @@ class Products(Traced):
         self.scores.fill(0.0)
         for byte in range(0, tile.row_bytes, 64):
             for key in range(0, tile.rows, 8):
-                words = ptx.load_matrices(self._moved(own, key, byte), 4)
+                words = ptx.load_matrices(tile.moved(own, key, byte), 4)
                 if self._config.fp8_cache:
                     words = [pair for word in words for pair in self._widen(word, _IN_ORDER)]
                 first_step = byte // (16 * self._config.cache_item_bytes)
@@ -69,9 +70,7 @@ class Products(Traced):
         pack_as_operand(self._dtype, by_rows(self.scores), weights)
         for key in range(0, tile.rows, 16):
             for byte in range(0, tile.row_bytes, 32):
-                words = ptx.load_matrices(
-                    self._moved(own, key, byte) + tile.size, 4, transpose=True
-                )
+                words = ptx.load_matrices(tile.moved(own, key, byte) + tile.size, 4, transpose=True)
                 operands = [words[:2], words[2:]]
                 if self._config.fp8_cache:  # 16 columns give their even ones, then their odd ones
                     halves = [self._widen(word, _EVEN_FIRST) for word in words]
@@ -89,11 +88,6 @@ class Products(Traced):
         starts = range(0, self._config.head_dim // 4, len(order))
         return [[values[row, start + i] for i in order] for start in starts]
 
-    def _moved(self, address: Int32, rows: int, byte: int) -> Int32:
-        """A swizzled address, a multiple of 8 rows down and of the warp's own width along."""
-        box, within = divmod(byte, self._tile.span)
-        return (address ^ within) + (box * self._tile.box_bytes + rows * self._tile.span)
-
     def _widen(self, word: Int32, order: tuple[int, int, int, int]) -> list[Int32]:
         """Four FP8 values, taken in that order, as two float16 pairs."""
         if not self._config.is_hopper:
@@ -106,12 +100,7 @@ class Products(Traced):
         self, sums: cute.Tensor, tile: int, left: cute.Tensor, step: int, right: list[Int32]
     ) -> None:
         """Adds 16 columns of `left`, times `right`, to 8 columns of `sums`."""
-        kind = {"float16": "f16", "bfloat16": "bf16"}[self._dtype]
-        operands = ", ".join(ptx.registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
-        a, c = [left[4 * step + i] for i in range(4)], [sums[4 * tile + i] for i in range(4)]
-        for i, value in enumerate(ptx.asm(text, [Float32] * 4, *a, *right, *c)):
-            sums[4 * tile + i] = value
+        multiply(self._dtype, sums, tile, [left[4 * step + i] for i in range(4)], right)
 
 
 def _widen_by_bits(word: Int32, first: int, second: int) -> Int32:

@@ -25,6 +25,7 @@ from ..common.fragments import (
 )
 from ..common.mask import end_of_visible, keep_columns
 from ..common.parameters import MASK, PAGING, SCALES, Group, strided
+from ..common.ptx import uniform
 from ..common.scales import read_scales
 from ..common.softmax import Softmax, WeightRange
 from ..support.instructions import as_float, load
@@ -66,8 +67,8 @@ def declare(config: Config) -> Declaration:
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
     base = Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
-    shared = Shared(config, Int32(cute.arch.make_warp_uniform(base)))
-    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+    shared = Shared(config, uniform(Int32(base)))
+    warp = uniform(Int32(cute.arch.warp_idx()))
     tile = Tile(config, p)
     if cute.arch.thread_idx()[0] == 0:
         shared.ring.initialize(FILLING_ARRIVALS, Int32(1) << p.row_bits)

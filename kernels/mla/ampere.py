@@ -17,8 +17,10 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ..common import ptx
 from ..common.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand, scale_rows
+from ..common.mma import multiply
 from ..common.paging import locate_key
 from ..common.parameters import strided
+from ..common.ptx import uniform
 from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..common.tma import SharedTile
 from ..support.instructions import load
@@ -88,7 +90,7 @@ class Warp(Traced):
     def __init__(self, config: Config, p: Parameters) -> None:
         self.config, self.p = config, p
         self.stages = Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
-        warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+        warp = uniform(Int32(cute.arch.warp_idx()))
         self.team, self.member = warp >> (config.team // 2), warp & (config.team - 1)
         self.latent_steps, self.rotary_steps = (n // 16 // config.team for n in (LATENT, ROTARY))
         self.queries = cute.make_rmem_tensor(4 * (self.latent_steps + self.rotary_steps), Int32)
@@ -173,7 +175,7 @@ class Warp(Traced):
             queries = [self.queries[4 * step + i] for i in range(4)]
             for first in range(0, tile.rows, 16):
                 keys = ptx.load_matrices(place + first * tile.span, 4)
-                _multiply_add(self.config.dtype, queries, keys, self.scores, first // 2)
+                multiply(self.config.dtype, self.scores, first // 8, queries, keys)
 
     def sum_over_team(self) -> None:
         """All members get the same bits: two terms commute, and four are added in one order."""
@@ -204,7 +206,7 @@ class Warp(Traced):
             for step in range(self.latent_steps):
                 place = self.along(stage, own, step) + first * tile.span
                 values = ptx.load_matrices(place, 4, transpose=True)
-                _multiply_add(self.config.dtype, weights, values, self.output, 8 * step)
+                multiply(self.config.dtype, self.output, 2 * step, weights, values)
 
     def along(self, stage: Int32, offset: Int32, step: int) -> Int32:
         """`step` times 16 columns to the right of a swizzled offset that is aligned for them."""
@@ -231,18 +233,3 @@ def _element(p: Parameters, name: str, **indices: Int32) -> Int64:
 def _copy_or_clear(target: Int32, source: Int64, size: Int32) -> None:
     """16 bytes, or zeros without a read if `size` is 0."""
     ptx.asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", [], target, source, size)
-
-
-def _multiply_add(
-    dtype: str, a: list[Int32], b: list[Int32], accumulator: cute.Tensor, first: int
-) -> None:
-    """A 16x16x16 product into the eight elements from `first`."""
-    kind = {"float16": "f16", "bfloat16": "bf16"}[dtype]
-    operands = ", ".join(ptx.registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
-    for side in (0, 1):
-        places = range(first + 4 * side, first + 4 * side + 4)
-        addends = [accumulator[i] for i in places]
-        sums = ptx.asm(text, [Float32] * 4, *a, *b[2 * side : 2 * side + 2], *addends)
-        for i, value in zip(places, sums, strict=True):
-            accumulator[i] = value

@@ -18,10 +18,10 @@ from ..common import pipeline, ptx, tma
 from ..common.fragments import THREAD_ROWS, by_rows, scale_rows
 from ..common.mask import keep_columns
 from ..common.parameters import PAGING, Group, strided
+from ..common.ptx import uniform
 from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..support.instructions import await_predecessor, select
 from ..support.items import address_in
-from .instructions import uniform
 from .layout import STEP_KEYS, WARP_ROWS, Config, Shared
 from .loader import Step, filling_arrivals, read_step
 from .output import OUTPUT, Result, store_row

@@ -17,12 +17,14 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ..common import ptx
 from ..common.fragments import THREAD_ROWS, first_column
+from ..common.mma import multiply
 from ..common.parameters import strided
+from ..common.ptx import uniform
 from ..common.softmax import LOG2_E
 from ..common.tma import SharedTile
 from ..support.instructions import as_float, as_word, await_predecessor, load, select
 from ..support.items import address_in
-from .instructions import ROWS_AT_ONCE, copy_rows, moved, multiply, uniform
+from .instructions import ROWS_AT_ONCE, copy_rows
 from .shortlist import MOST_WANTED, SHORTLIST_BYTES, Shortlist
 from .tiles import TILES, Tile, find_row, find_tile, indices_of, visible_keys
 
@@ -151,7 +153,7 @@ class Chooser(Traced):
             scores = cute.make_rmem_tensor(2 * _OCTET, Float32)
             scores.fill(0.0)
             for step in range(self.config.head_dim // 16):
-                keys = ptx.load_matrices(moved(layout, own, first, 32 * step), 4)
+                keys = ptx.load_matrices(layout.moved(own, first, 32 * step), 4)
                 for pair, query in enumerate(self.queries):
                     multiply(self.config.dtype, scores, pair, keys, query[2 * step : 2 * step + 2])
             for r in THREAD_ROWS:

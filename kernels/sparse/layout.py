@@ -5,10 +5,8 @@ from typing import Literal
 
 from cutlass import Int32
 
-from aot_build.declaration import Traced
-
-from ..common import ptx
-from ..common.pipeline import Ring
+from ..common.pipeline import PolledRing, Ring
+from ..common.shared_memory import Arena
 from ..common.tma import SharedTile
 
 WARP_ROWS = 16
@@ -62,29 +60,11 @@ class Config:
         return (self.value_dim // 2 + 4) * 4 * 32
 
 
-class PolledRing(Ring):
-    """For Ampere, whose mbarriers can only be tested."""
-
-    def wait_full(self, item: Int32) -> None:
-        _poll(self.full_barrier(item), self._lap(item))
-
-    def wait_empty(self, item: Int32) -> None:
-        _poll(self._empty_barrier(item), self._lap(item) + 1)
-
-
-def _poll(barrier: Int32, phase: Int32) -> None:
-    text = """{ .reg .pred done;
-    POLL${:uid}: mbarrier.test_wait.parity.shared.b64 done, [$0], $1;
-    @!done nanosleep.u32 32;
-    @!done bra POLL${:uid}; }"""
-    ptx.asm(text, [], barrier, phase & 1)
-
-
-class Shared(Traced):
+class Shared(Arena):
     """A ring whose slots hold a step of K and then of V. Each has a record of what it holds."""
 
     def __init__(self, config: Config, base: Int32 | int) -> None:
-        self._base, self.size = base, 0
+        super().__init__(base)
         self._slot_bytes = config.slot_bytes
         self.slots = self._take(config.stages * config.slot_bytes)
         self.table = self._take(TABLE_BLOCKS * 4)
@@ -97,7 +77,3 @@ class Shared(Traced):
 
     def record_address(self, item: Int32) -> Int32:
         return self._records + self.ring.slot(item) * RECORD_BYTES
-
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)

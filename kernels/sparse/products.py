@@ -7,8 +7,8 @@ from aot_build.declaration import Parameters, Traced
 from ..common import ptx
 from ..common.formats import pack_pair
 from ..common.fragments import first_column
+from ..common.mma import multiply
 from ..support.instructions import load, select
-from .instructions import moved, multiply
 from .layout import STEP_KEYS, Config
 
 _SIGN_BITS = -0x7FFF8000
@@ -36,9 +36,8 @@ class Products(Traced):
         for byte in range(0, layout.row_bytes, 32):
             queries = [self._queries[byte // 8 + i] for i in range(4)]
             for key in range(0, layout.rows, 16):
-                keys = ptx.load_matrices(moved(layout, own, key, byte), 4)
-                multiply(self._config.dtype, self.scores, key // 8, queries, keys[:2])
-                multiply(self._config.dtype, self.scores, key // 8 + 1, queries, keys[2:])
+                keys = ptx.load_matrices(layout.moved(own, key, byte), 4)
+                multiply(self._config.dtype, self.scores, key // 8, queries, keys)
 
     def accumulate(self, slot: Int32, key: int) -> None:
         """Adds 16 keys' scores, which are weights by now, times V to the output."""
@@ -47,7 +46,6 @@ class Products(Traced):
         pairs = range(key // 2, key // 2 + 8, 2)
         weights = [pack_pair(config.dtype, self.scores[i], self.scores[i + 1]) for i in pairs]
         for byte in range(0, layout.row_bytes, 32):
-            address = moved(layout, own, key, byte) + config.k_tile.size
+            address = layout.moved(own, key, byte) + config.k_tile.size
             values = ptx.load_matrices(address, 4, transpose=True)
-            multiply(config.dtype, self.output, byte // 16, weights, values[:2])
-            multiply(config.dtype, self.output, byte // 16 + 1, weights, values[2:])
+            multiply(config.dtype, self.output, byte // 16, weights, values)

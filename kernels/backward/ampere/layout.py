@@ -7,6 +7,7 @@ from cutlass import Int32
 
 from aot_build.declaration import Traced
 
+from ...common.shared_memory import Arena
 from ...common.tma import SharedTile
 from .. import bands, tile
 
@@ -52,17 +53,10 @@ class Matrix(Traced):
     def at(self, row: Int32, byte: Int32) -> Int32:
         return self.address + self.tile.offset(row, byte)
 
-    def moved(self, address: Int32, rows: int, byte: int) -> Int32:
-        """A multiple of 8 rows down, and along by bytes that share no bit with its own."""
-        box, within = divmod(byte, self.tile.span)
-        return (address ^ within) + (box * self.tile.box_bytes + rows * self.tile.span)
 
-
-class Shared(Traced):
-    """Addresses are plain offsets when `base` is 0, to size the layout."""
-
+class Shared(Arena):
     def __init__(self, config: Config, base: Int32 | int) -> None:
-        self._base, self.size = base, 0
+        super().__init__(base)
         self.k = self._matrix(config.tile_keys, config.head_dim)
         self.v = self._matrix(config.tile_keys, config.value_dim)
         self.q = self._matrix(config.tile_rows, config.head_dim)
@@ -73,10 +67,6 @@ class Shared(Traced):
         self.band_bytes = config.tile_rows // bands.ROWS * bands.RECORD_BYTES
         self.bands = self._take(self.band_bytes)
         self.record = self._take(tile.RECORD_BYTES)
-
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)
 
     def _matrix(self, rows: int, columns: int) -> Matrix:
         layout = SharedTile(rows, 2 * columns)

@@ -5,6 +5,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from aot_build.declaration import Parameters
 
 from ...common import ptx
+from ...common.ptx import copy_vector
 from ...support.items import address_in
 from .. import bands
 from ..tile import Step, Tile, first_band
@@ -52,10 +53,5 @@ def _load(
     for down in range(0, matrix.tile.rows, pitch):
         for along in range(0, matrix.tile.row_bytes, matrix.tile.span):
             exists = (row + down < rows) & (byte + along < 2 * width)
-            copy_vector(matrix.moved(target, down, along), source + along, exists)
+            copy_vector(matrix.tile.moved(target, down, along), source + along, exists)
         source += getattr(p, f"{name}_row_stride") * (2 * pitch)
-
-
-def copy_vector(target: Int32, source: Int64, exists: Boolean) -> None:
-    text = "{ .reg .pred skip; not.pred skip, $2; cp.async.cg.shared.global [$0], [$1], 16, skip; }"
-    ptx.asm(text, [], target, source, exists)

@@ -7,6 +7,7 @@ from cutlass import Float32, Int32, cute
 from aot_build.declaration import Traced
 
 from ...common import ptx
+from ...common.mma import multiply
 from .layout import COLUMN_WARPS, Config, Matrix, Shared
 
 
@@ -38,10 +39,10 @@ class Products(Traced):
         left = keys.at(self.key + self._down[0], self._down[1])
         right = queries.at(self.query + self._along[0], self._along[1])
         for byte in range(0, keys.tile.row_bytes, 32):
-            a = ptx.load_matrices(keys.moved(left, 0, byte), 4)
+            a = ptx.load_matrices(keys.tile.moved(left, 0, byte), 4)
             for query in range(0, self.queries, 16):
                 self._multiply(
-                    sums, query, a, ptx.load_matrices(queries.moved(right, query, byte), 4)
+                    sums, query, a, ptx.load_matrices(queries.tile.moved(right, query, byte), 4)
                 )
         return sums
 
@@ -50,7 +51,7 @@ class Products(Traced):
         lane = cute.arch.lane_idx()
         own = target.at(self.key + (lane >> 2), self.query * 2 + (lane & 3) * 4)
         for i in range(cute.size(words)):
-            ptx.store(target.moved(own, i % 2 * 8, i // 2 * 16), words[i])
+            ptx.store(target.tile.moved(own, i % 2 * 8, i // 2 * 16), words[i])
 
     def accumulate(self, sums: cute.Tensor, source: cute.Tensor | Matrix, queries: Matrix) -> None:
         """Adds P or dS times the queries' rows. A team's warps take turns at 32 columns."""
@@ -58,12 +59,12 @@ class Products(Traced):
         for query in range(0, self._config.tile_rows, 16):
             if isinstance(source, Matrix):
                 left = source.at(self.key + self._down[0], self._down[1])
-                a = ptx.load_matrices(source.moved(left, 0, 2 * query), 4)
+                a = ptx.load_matrices(source.tile.moved(left, 0, 2 * query), 4)
             else:
                 a = [source[query // 4 + i] for i in range(4)]
             for column in range(0, 2 * cute.size(sums), 16):
                 byte = 2 * (column // 32 * 32 * self._config.team + column % 32)
-                b = ptx.load_matrices(queries.moved(right, query, byte), 4, transpose=True)
+                b = ptx.load_matrices(queries.tile.moved(right, query, byte), 4, transpose=True)
                 self._multiply(sums, column, a, b)
 
     def query_gradients(self) -> list[cute.Tensor]:
@@ -76,11 +77,11 @@ class Products(Traced):
         right = k.at(self._down[0], self._down[1] + self.column * 2)
         for key in range(0, self._config.tile_keys, 16):
             rights = [
-                ptx.load_matrices(k.moved(right, key, box * k.tile.span), 4, transpose=True)
+                ptx.load_matrices(k.tile.moved(right, key, box * k.tile.span), 4, transpose=True)
                 for box in range(k.tile.boxes)
             ]
             for band_sums, left in zip(sums, lefts, strict=True):
-                a = ptx.load_matrices(ds.moved(left, key, 0), 4, transpose=True)
+                a = ptx.load_matrices(ds.tile.moved(left, key, 0), 4, transpose=True)
                 for box, b in enumerate(rights):
                     self._multiply(band_sums, 16 * box, a, b)
         return sums
@@ -89,12 +90,4 @@ class Products(Traced):
         self, sums: cute.Tensor, column: int, a: Sequence[Int32], b: Sequence[Int32]
     ) -> None:
         """Adds a 16 x 16 by 16 x 16 product."""
-        kind = {"float16": "f16", "bfloat16": "bf16"}[self._config.dtype]
-        operands = ", ".join(ptx.registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
-        for half in (0, 1):
-            places = range(column // 2 + 4 * half, column // 2 + 4 * half + 4)
-            operand, addends = b[2 * half : 2 * half + 2], [sums[i] for i in places]
-            results = ptx.asm(text, [Float32] * 4, *a, *operand, *addends)
-            for i, value in zip(places, results, strict=True):
-                sums[i] = value
+        multiply(self._config.dtype, sums, column // 8, a, b)

@@ -19,6 +19,7 @@ from aot_build.declaration import Declaration, Parameters
 from ...common import ptx
 from ...common.fragments import THREAD_ROWS, by_rows, row_length
 from ...common.parameters import Group, strided
+from ...common.ptx import copy_vector
 from ...common.softmax import LOG2_E
 from ...support.instructions import await_predecessor, load, select
 from ...support.items import address_in, load_entry
@@ -26,7 +27,7 @@ from .. import bands
 from ..tile import Step, Tile, read_tile
 from ..weights import Constants, Weights
 from . import layout, schedule
-from .loader import await_loads, copy_vector, load_keys
+from .loader import await_loads, load_keys
 
 _STRETCH = 1024  # queries
 _KEY_GROUPS = 4  # of 16 keys. An entry of the list is a query, above a bit for each group.
@@ -211,7 +212,7 @@ class Warp(schedule.Warp):
             for name, matrix, width in arrays:
                 source = address_in(p, name, 2, **place) + Int64(part * 16)
                 for along in range(0, matrix.tile.row_bytes, matrix.tile.span):
-                    target = matrix.moved(matrix.at(index, part * 16), 0, along)
+                    target = matrix.tile.moved(matrix.at(index, part * 16), 0, along)
                     copy_vector(
                         target, source + along, row.exists & (part * 8 + along // 2 < width)
                     )

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from cutlass import Int32, cute
 
-from aot_build.declaration import Traced
-
 from ...common.pipeline import Ring
+from ...common.ptx import uniform
+from ...common.shared_memory import Arena, Buffer
 from ...common.tma import SharedTile
 from .. import bands, tile
 
@@ -49,23 +49,14 @@ class Config:
         return (consumer * PIECE, 0) if self.head_dim == PIECE else (0, consumer * PIECE)
 
 
-class Buffer(Traced):
-    def __init__(self, tile: SharedTile, address: Int32, ring: Ring) -> None:
-        self.tile, self.address, self.ring = tile, address, ring
-
-    def slot_address(self, item: Int32) -> Int32:
-        return self.address + self.ring.slot(item) * self.tile.size
-
-
-class Inputs(Traced):
+class Inputs(Arena):
     """What the loader fills, and `scratch` for the schedule's own use.
 
-    Tiles come first, since swizzling needs them on 1024-byte boundaries. Addresses are plain
-    offsets when `base` is 0, to size the layout.
+    Tiles come first, since swizzling needs them on 1024-byte boundaries.
     """
 
     def __init__(self, config: Any, base: Int32 | int, scratch_bytes: int, adders: int) -> None:
-        self._base, self.size = base, 0
+        super().__init__(base)
         self._rings: list[tuple[Ring, int, int]] = []  # with their filling and releasing warps
         keys, rows = config.tile_keys, config.tile_rows
         wanted = {
@@ -98,10 +89,6 @@ class Inputs(Traced):
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
 
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)
-
     def _ring(self, stages: int, filling_warps: int, releasing_warps: int) -> Ring:
         ring = Ring(self._take(Ring.barrier_bytes(stages)), stages)
         self._rings.append((ring, filling_warps, releasing_warps))
@@ -124,4 +111,4 @@ class Shared(Inputs):
 
 def shared_base() -> Int32:
     """Left as a symbol, it is read from a slow special register again in every loop."""
-    return tile.uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint()))
+    return uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint()))

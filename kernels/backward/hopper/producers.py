@@ -5,19 +5,11 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from aot_build.declaration import Parameters
 
 from ...common import ptx, tma
+from ...common.ptx import uniform
+from ...common.shared_memory import Buffer
 from .. import bands
-from ..tile import (
-    Step,
-    Tile,
-    await_turn,
-    claim_tile,
-    first_band,
-    pass_turn,
-    read_tile,
-    uniform,
-    write_tile,
-)
-from .layout import PIECE, PIECE_BYTES, Buffer, Config, Inputs, Shared
+from ..tile import Step, Tile, await_turn, claim_tile, first_band, pass_turn, read_tile, write_tile
+from .layout import PIECE, PIECE_BYTES, Config, Inputs, Shared
 
 
 def await_tile(shared: Inputs, number: Int32) -> Int32:

@@ -3,8 +3,9 @@
 from cutlass import Int32, cute
 
 from ...common import ptx, wgmma
+from ...common.shared_memory import Buffer
 from ...common.tma import SharedTile
-from .layout import PIECE, Buffer
+from .layout import PIECE
 
 
 def score(

@@ -19,9 +19,10 @@ from aot_build.declaration import Declaration, Parameters, Traced
 from ...common import ptx, tma, wgmma
 from ...common.formats import ELEMENT_TYPES
 from ...common.parameters import Group
+from ...common.ptx import uniform
 from .. import bands, modifiers
 from ..output import KEY_GRADIENTS, KeyGradient
-from ..tile import WORK, Step, read_tile, uniform
+from ..tile import WORK, Step, read_tile
 from ..weights import Constants, Weights
 from . import products
 from .layout import (

@@ -15,10 +15,11 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ...common import ptx, wgmma
 from ...common.formats import ELEMENT_TYPES
+from ...common.ptx import uniform
 from ...common.tma import SharedTile
 from .. import bands
 from ..output import KeyGradient
-from ..tile import Step, await_turn, first_band, pass_turn, read_tile, uniform
+from ..tile import Step, await_turn, first_band, pass_turn, read_tile
 from ..weights import Constants, Weights
 from . import products
 from .layout import CONSUMER_REGISTERS, PIECE, PRODUCER_REGISTERS, Inputs, shared_base

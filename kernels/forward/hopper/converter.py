@@ -7,7 +7,8 @@ from cutlass import Constexpr, Int32, const_expr, cute, range_constexpr, select_
 
 from ...common import ptx
 from ...common.formats import widen_fp8
-from .layout import CONVERTER_WARPS, Buffer, Config, Shared
+from ...common.shared_memory import Buffer
+from .layout import CONVERTER_WARPS, Config, Shared
 from .tile import await_tile
 
 _TRANSPOSED_KEYS = 128  # in one pass: their loads hold 16 of the warp's 32 or 40 registers

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
-from aot_build.declaration import Traced
-
 from ...common import wgmma
 from ...common.formats import ELEMENT_BYTES, FP8, Dtype
 from ...common.pipeline import Ring
+from ...common.shared_memory import Arena, Buffer
 from ...common.tma import SharedTile
 
 SHARED_LIMIT = 227 * 1024
@@ -71,21 +70,11 @@ class Config:
         return self.consumers * 4
 
 
-class Buffer(Traced):
-    """A ring of tiles. Its addresses are plain offsets when `base` is 0, to size the layout."""
-
-    def __init__(self, tile: SharedTile, address: Int32, ring: Ring) -> None:
-        self.tile, self.address, self.ring = tile, address, ring
-
-    def slot_address(self, item: Int32) -> Int32:
-        return self.address + self.ring.slot(item) * self.tile.size
-
-
-class Shared(Traced):
+class Shared(Arena):
     """Tiles first, since swizzling needs them on 1024-byte boundaries; then the small things."""
 
     def __init__(self, config: Config, base: Int32 | int) -> None:
-        self._base, self.size = base, 0
+        super().__init__(base)
         self.rings: list[tuple[Ring, int, int]] = []  # with their filling and releasing warps
         element, keys, warps = ELEMENT_BYTES[config.dtype], config.tile_keys, config.consumer_warps
         converted = CONVERTER_WARPS
@@ -127,10 +116,6 @@ class Shared(Traced):
         )
         if config.modifiers:
             self.bias = buffers["bias"]
-
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)
 
     def _ring(self, stages: int, filling_warps: int, releasing_warps: int) -> Ring:
         ring = Ring(self._take(Ring.barrier_bytes(stages)), stages)

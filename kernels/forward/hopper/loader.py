@@ -1,7 +1,5 @@
 """The warp that loads keys, values and bias, a block at a time, from a tile's last block back."""
 
-from typing import Any
-
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from aot_build.declaration import Parameters
@@ -9,10 +7,12 @@ from aot_build.declaration import Parameters
 from ...common import ptx
 from ...common.formats import ELEMENT_BYTES
 from ...common.paging import locate_key
+from ...common.ptx import uniform
+from ...common.shared_memory import Buffer
 from ...common.tma import RowRun, load_rows
-from .layout import Buffer, Config, Shared
+from .layout import Config, Shared
 from .modifiers import load_bias
-from .tile import Tile, await_tile, read_tile, uniform
+from .tile import Tile, await_tile, read_tile
 
 _LOOKAHEAD_BLOCKS = 3  # the time that choosing the next tile and loading its queries may take
 
@@ -22,7 +22,7 @@ def load_blocks(config: Constexpr, p: Parameters, shared: Shared) -> None:
     number, item = Int32(0), Int32(0)
     blocks = await_tile(shared, number)
     while blocks > 0:
-        tile = Tile(*map(_uniform_if_integer, read_tile(shared, number)))
+        tile = Tile(*map(uniform, read_tile(shared, number)))
         wanted_at = ptx.minimum(blocks, _LOOKAHEAD_BLOCKS)
         while blocks > 0:
             shared.tile_wanted.release(number, where=blocks == wanted_at)
@@ -37,10 +37,6 @@ def load_blocks(config: Constexpr, p: Parameters, shared: Shared) -> None:
             item += 1
         number += 1
         blocks = await_tile(shared, number)
-
-
-def _uniform_if_integer(value: Any) -> Any:
-    return uniform(value) if isinstance(value, Int32) else value
 
 
 @cute.jit

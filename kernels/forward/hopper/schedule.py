@@ -22,6 +22,7 @@ from ...common.fragments import THREAD_ROWS, by_rows, pack_as_operand, scale_row
 from ...common.mask import end_of_visible, first_visible, keep_columns
 from ...common.ordering import ORDER
 from ...common.parameters import MASK, OUTPUT, PAGING, SCALES, TILING, Group, strided
+from ...common.ptx import uniform
 from ...common.softmax import FP8_WEIGHTS, SIXTEEN_BIT_WEIGHTS, Softmax
 from . import modifiers
 from .converter import convert_blocks
@@ -31,7 +32,7 @@ from .output import finish_row, store_output
 from .promotion import PromotedProduct
 from .rows import Rows
 from .scheduler import schedule_tiles
-from .tile import await_tile, read_tile, uniform
+from .tile import await_tile, read_tile
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's, by consumers
 _TURN_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index

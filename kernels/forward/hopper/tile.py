@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple, get_type_hints
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32
 
 from ...common import ptx
 from ...common.pipeline import first_lane
+from ...common.ptx import uniform
 from .layout import RECORD_BYTES, Shared
 
 
@@ -55,8 +56,3 @@ def await_tile(shared: Shared, number: Int32) -> Int32:
     """Its number of blocks."""
     shared.record_ring.wait_full(number)
     return uniform(ptx.load(_address(shared, number)))
-
-
-def uniform(value: Int32) -> Int32:
-    """Tells the assembler that all lanes agree, which keeps loop state in uniform registers."""
-    return Int32(cute.arch.make_warp_uniform(value))

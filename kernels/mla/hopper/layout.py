@@ -11,10 +11,10 @@ from typing import Literal
 
 from cutlass import Boolean, Int32, cute
 
-from aot_build.declaration import Traced
-
 from ...common import pipeline, ptx
 from ...common.pipeline import BARRIER_BYTES, Ring, first_lane
+from ...common.ptx import uniform
+from ...common.shared_memory import Arena
 from ...common.tma import SharedTile
 from ..work import LATENT, ROTARY, Piece
 
@@ -60,11 +60,10 @@ class SharedRing(Ring):
         return ptx.asm(text, [Boolean], self.full_barrier(item), self._lap(item) & 1)[0]
 
 
-class Shared(Traced):
-    """Its addresses are plain offsets when `base` is 0, to size the layout."""
-
+class Shared(Arena):
     def __init__(self, config: Config, base: Int32 | int) -> None:
-        self._base, self._cluster, self.size = base, config.cluster, 0
+        super().__init__(base)
+        self._cluster = config.cluster
         self._stages = self._take(STAGES * STAGE.size)
         self.rotary_queries = self._take(BOX.size)
         self._rescales = self._take(STAGES * _FACTOR_BYTES)
@@ -111,16 +110,7 @@ class Shared(Traced):
     def _piece(self, number: Int32) -> Int32:
         return self._pieces + self._described.slot(number) * _PIECE_BYTES
 
-    def _take(self, size: int) -> Int32:
-        self.size += size
-        return self._base + (self.size - size)
-
 
 def _pair_offset(row: Int32) -> Int32:
     """`row` is the first of a thread's two, counted in the tile."""
     return ((row >> 4) * 8 + (row & 7)) * 8
-
-
-def uniform(value: Int32) -> Int32:
-    """Tells the assembler that all lanes agree, which keeps loop state in uniform registers."""
-    return Int32(cute.arch.make_warp_uniform(value))

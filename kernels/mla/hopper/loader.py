@@ -17,18 +17,9 @@ from aot_build.declaration import Parameters, Traced
 
 from ...common import ptx, tma
 from ...common.paging import locate_key
+from ...common.ptx import uniform
 from ..work import ROTARY, Piece, Walk, row_tile
-from .layout import (
-    BOX,
-    HALF_BOXES,
-    STAGES,
-    TILE_KEYS,
-    TILE_ROWS,
-    Config,
-    Shared,
-    SharedRing,
-    uniform,
-)
+from .layout import BOX, HALF_BOXES, STAGES, TILE_KEYS, TILE_ROWS, Config, Shared, SharedRing
 
 WARP_ROWS = 32
 Corner: TypeAlias = tuple[Int32, ...]  # without its column

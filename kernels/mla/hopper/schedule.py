@@ -22,21 +22,11 @@ from aot_build.declaration import Declaration, Parameters, Traced
 from ...common import pipeline, ptx, tma, wgmma
 from ...common.formats import ELEMENT_TYPES
 from ...common.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand
+from ...common.ptx import uniform
 from ...common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..rows import adjust_scores, end_of_plain_keys, finish_rows, softmax_scale
 from ..work import LATENT, PARAMETERS, ROTARY, row_tile
-from .layout import (
-    BOX,
-    HALVES,
-    ROTARY_OFFSET,
-    STAGE,
-    TILE_KEYS,
-    TILE_ROWS,
-    WARPS,
-    Config,
-    Shared,
-    uniform,
-)
+from .layout import BOX, HALVES, ROTARY_OFFSET, STAGE, TILE_KEYS, TILE_ROWS, WARPS, Config, Shared
 from .loader import WARP_ROWS, Loader
 from .products import Columns, Steps
 
