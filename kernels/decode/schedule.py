@@ -67,7 +67,7 @@ def declare(config: Config) -> Declaration:
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
     base = Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
-    shared = Shared(config, uniform(Int32(base)))
+    shared = Shared(config, uniform(base))
     warp = uniform(Int32(cute.arch.warp_idx()))
     tile = Tile(config, p)
     if cute.arch.thread_idx()[0] == 0:

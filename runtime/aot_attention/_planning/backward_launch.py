@@ -15,11 +15,11 @@ from .items import DTYPE_CODES
 from .problem import UNBOUNDED, Lengths, Problem
 from .rivals import least
 from .tensor_maps import rows_map
+from .tiling import GAPS
 
 # kernels/backward/bands.py explains these.
 BAND_ROWS = 16
 _RECORD_WORDS, _SINK_TERM = 64, 196
-_GAPS = 2
 _SPAN = 128
 _FAMILIES = ("backward_hopper", "backward_wide", "backward_ampere")
 _ROW_AXES = ("batch", "row", "head")
@@ -47,7 +47,7 @@ class Bands:
         problem = backward.forward
         batch, queries, heads, dim = problem.q.shape
         each = ceil_div(queries, rows)
-        blocks = queries // rows + batch + _GAPS if problem.is_packed else batch * each
+        blocks = queries // rows + batch + GAPS if problem.is_packed else batch * each
         self._shape = shape = (heads, blocks * rows // BAND_ROWS)
         if math.prod(shape) >= UNBOUNDED:
             raise Unsupported("q has 2^34 rows or more, padded; divide it into several calls")

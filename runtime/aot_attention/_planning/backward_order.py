@@ -6,9 +6,8 @@ from .._plan import Argument, Device, Load
 from .builder import PlanBuilder, ceil_div
 from .problem import UNBOUNDED, Lengths, Problem
 from .rivals import busiest, mean_steps
-from .tiling import length_arguments
+from .tiling import allocate_table, count_tiles, length_arguments
 
-_TABLE_WORDS, _GAPS = 8, 2
 _CACHED_SHARE = 0.5  # of L2, for Q, dO and the sums of dQ
 _LEAST_WAVES = 2  # with fewer, the longest tile of a causal mask outlasts all the others
 # In a fixed order, a set's tiles should start far enough apart that each finds the sums of the one
@@ -50,11 +49,9 @@ def plan_order(
     """The grid and the arguments. For ragged sequences, this launches the table's kernel too."""
     device, tile_keys = builder.device, kernel.size("tile_keys")
     batch, keys, kv_heads, dim = problem.k.shape
-    records, head_sets = batch + _GAPS * packs_keys(problem), kv_heads * splits
-    tiles, set_heads = ceil_div(keys, tile_keys), problem.group // splits
-    most_tiles = batch * tiles
-    if packs_keys(problem):
-        most_tiles = (keys + min(records, keys) * (tile_keys - 1)) // tile_keys
+    records, most_tiles = count_tiles(batch, keys, tile_keys, packs_keys(problem))
+    head_sets, set_heads = kv_heads * splits, problem.group // splits
+    tiles = ceil_div(keys, tile_keys)
     if most_tiles * head_sets >= UNBOUNDED:
         raise Unsupported(
             f"the call has {most_tiles * head_sets} tiles; divide it into calls of under 2^30"
@@ -78,8 +75,7 @@ def plan_order(
         "cached_rows": int(device.l2_bytes * _CACHED_SHARE) // row_bytes,
     }
     if problem.lengths is not None:
-        table = builder.scratch((1 + records, _TABLE_WORDS), "int32")
-        arguments["sequence_table"] = table.address
+        arguments["sequence_table"] = allocate_table(builder, records)
         cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, *_ = problem.lengths
         exchanged = {
             **length_arguments(Lengths(cu_seqlens_k, cu_seqlens_q, seqused_k, seqused_q)),

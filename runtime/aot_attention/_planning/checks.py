@@ -42,6 +42,14 @@ def exact(builder: PlanBuilder, name: str, shape: tuple[int, ...], dtype: str) -
     return view
 
 
+def read_offsets(builder: PlanBuilder, name: str) -> View:
+    offsets = required(builder, name, ("batch + 1",))
+    check_dtype(name, offsets, "int32")
+    if not offsets.shape[0]:
+        raise InvalidArgument(f"{name} is empty: it must hold batch + 1 offsets")
+    return offsets
+
+
 def broadcast(builder: PlanBuilder, name: str, shape: tuple[int, ...], *dtypes: str) -> View | None:
     """An optional array, stretched to `shape` with strides of 0."""
     view = builder.array(name)

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+from .._catalog import Kernel
 from .._errors import Unsupported
-from .._plan import Argument
+from .._plan import Argument, Device
 from .arguments import strided
 from .builder import PlanBuilder, View, ceil_div
 from .items import DTYPE_CODES
 from .problem import UNBOUNDED
 
 _RECORD_WORDS = 4
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _COMBINE_THREADS = 512  # on each multiprocessor: more would wait for room beside the main kernel
 
 
@@ -30,6 +32,12 @@ class Division(NamedTuple):
     most_pieces: int  # of one request
     records: int
     arguments: dict[str, Argument]  # the DIVISION parameters
+
+
+def resident_blocks(device: Device, kernel: Kernel) -> int:
+    """On one multiprocessor."""
+    room, taken = (n + _RESERVED_SHARED_BYTES for n in (device.shared_bytes, kernel.shared_bytes))
+    return max(min(room // taken, kernel.size("min_blocks")), 1)
 
 
 def plan_division(builder: PlanBuilder, work: Workload, out: View) -> Division:

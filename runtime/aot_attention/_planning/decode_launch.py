@@ -15,15 +15,13 @@ from .arguments import (
     strided,
 )
 from .builder import PlanBuilder, View, ceil_div
-from .copy import plan_copy
-from .decode_division import Workload, plan_combine, plan_division
+from .decode_division import Workload, plan_combine, plan_division, resident_blocks
 from .problem import Lengths, Problem
 from .rivals import least
-from .staging import stage_inputs
+from .staging import stage_inputs, writable
 
 _WARP_ROWS = 16
 _LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _PIECE_COST = 2  # blocks
 _LEAST_STRETCH = 4  # blocks: one for each consumer
 _FULL_ENOUGH = 0.7  # of a wave: 96 of an H100's 132 multiprocessors are only about 8% slower
@@ -40,12 +38,8 @@ class _RowTiling(NamedTuple):
 def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
     """For a 16-bit query. The arrays still have the caller's layouts."""
     problem = stage_inputs(builder, problem, is_cache=True)
-    out = problem.out
-    if not out.is_vectorized:
-        problem = problem._replace(out=builder.scratch(out.shape, out.dtype))
-    _launch(builder, problem, splits)
-    if not out.is_vectorized:
-        plan_copy(builder, problem.out, out)
+    with writable(builder, problem.out) as out:
+        _launch(builder, problem._replace(out=out), splits)
 
 
 def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
@@ -141,11 +135,7 @@ def _rivals(builder: PlanBuilder, problem: Problem) -> list[Kernel]:
 
 def _count_parts(builder: PlanBuilder, kernel: Kernel, tiles: int) -> int:
     """A part is one block for each tile. They fill one wave, or else a few, nearly."""
-    device = builder.device
-    fitting = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (
-        kernel.shared_bytes + _RESERVED_SHARED_BYTES
-    )
-    wave = device.multiprocessors * max(min(fitting, kernel.size("min_blocks")), 1)
+    wave = builder.device.multiprocessors * resident_blocks(builder.device, kernel)
     for waves in range(1, _MOST_WAVES + 1):
         parts = waves * wave // tiles
         if parts * tiles >= (waves - 1 + _FULL_ENOUGH) * wave:

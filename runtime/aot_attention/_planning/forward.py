@@ -5,7 +5,7 @@ import math
 from .._errors import InvalidArgument, Unsupported
 from .._plan import Call, Operation, Plan
 from .builder import VECTOR_BYTES, PlanBuilder, View, round_up
-from .checks import check_dtype, check_element_alignment, exact, integer, required
+from .checks import check_dtype, check_element_alignment, exact, integer, read_offsets, required
 from .copy import plan_copy
 from .forward_ampere import plan_ampere
 from .forward_hopper import plan_hopper
@@ -72,11 +72,8 @@ def _plan_attention_varlen(call: Call) -> Plan:
 
 
 def read_packed_lengths(builder: PlanBuilder, paged: bool) -> tuple[int, Lengths]:
-    cu_seqlens_q = required(builder, "cu_seqlens_q", ("batch + 1",))
-    check_dtype("cu_seqlens_q", cu_seqlens_q, "int32")
+    cu_seqlens_q = read_offsets(builder, "cu_seqlens_q")
     batch = cu_seqlens_q.shape[0] - 1
-    if batch < 0:
-        raise InvalidArgument("cu_seqlens_q is empty: it must hold batch + 1 offsets")
     cu_seqlens_k = exact(builder, "cu_seqlens_k", (batch + 1,), "int32")
     seqused_k = exact(builder, "seqused_k", (batch,), "int32")
     if cu_seqlens_k is None and (not paged or seqused_k is None):

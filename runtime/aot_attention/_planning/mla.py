@@ -9,6 +9,7 @@ from .forward import read_page_table, read_splits
 from .mla_kernels import LATENT, ROTARY, LatentProblem, plan_kernels
 from .options import RESULT_ARRAYS, read_results
 from .problem import UNBOUNDED
+from .staging import writable
 
 _MOST_ROWS = 2**16  # of one request: tokens times heads
 
@@ -31,16 +32,14 @@ def _plan_mla_decode(call: Call) -> Plan:
         return builder.finish()
 
     queries = _stage(builder, q_latent), _stage(builder, q_rope)
-    target = out if out.is_vectorized else builder.scratch(out.shape, out.dtype)
-    problem = LatentProblem(*queries, *caches, lengths, page_table, target, lse, causal, splits)
-    if problem.capacity >= UNBOUNDED:
-        raise Unsupported(
-            f"page_table has room for {problem.capacity} keys a request: pass its first columns "
-            "only, with room for under 2^30"
-        )
-    plan_kernels(builder, problem)
-    if target is not out:
-        plan_copy(builder, target, out)
+    with writable(builder, out) as target:
+        problem = LatentProblem(*queries, *caches, lengths, page_table, target, lse, causal, splits)
+        if problem.capacity >= UNBOUNDED:
+            raise Unsupported(
+                f"page_table has room for {problem.capacity} keys a request: pass its first "
+                "columns only, with room for under 2^30"
+            )
+        plan_kernels(builder, problem)
     return builder.finish()
 
 

@@ -8,12 +8,11 @@ from .._errors import Unsupported
 from .._plan import Argument, Scalar, TensorMap
 from .arguments import strided
 from .builder import PlanBuilder, View, ceil_div
-from .decode_division import Division, Workload, plan_combine, plan_division
+from .decode_division import Division, Workload, plan_combine, plan_division, resident_blocks
 from .items import DTYPE_CODES
 
 LATENT, ROTARY = 512, 64
 _BOX_COLUMNS = 64
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 # In keys: the time that a piece takes besides its keys, and the shortest that is worth a combine.
 _PIECE_COST = 128
 _LEAST_STRETCH, _LEAST_STRETCH_PER_ROW = 64, 4
@@ -136,8 +135,7 @@ def _ampere(builder: PlanBuilder, problem: LatentProblem) -> _Schedule:
         **strided("latent_cache", problem.latent_cache, "page", "row"),
         **strided("rope_cache", problem.rope_cache, "page", "row"),
     }
-    room, taken = (n + _RESERVED_SHARED_BYTES for n in (device.shared_bytes, kernel.shared_bytes))
-    return _Schedule(kernel, arguments, min(room // taken, kernel.size("min_blocks")))
+    return _Schedule(kernel, arguments, resident_blocks(device, kernel))
 
 
 def _hopper(builder: PlanBuilder, problem: LatentProblem) -> _Schedule:

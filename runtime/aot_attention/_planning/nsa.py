@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._errors import InvalidArgument, Unsupported
 from .._plan import Call, Operation, Plan
 from .builder import PlanBuilder, View
-from .checks import check_dtype, check_element_alignment, exact, required
+from .checks import check_dtype, check_element_alignment, exact, read_offsets, required
 from .forward import BATCHED, PACKED, plan_forward
 from .nsa_compression import (
     plan_compressed_attention,
@@ -20,14 +20,10 @@ from .sparse_launch import Compression, Gating, Selection, plan_choice, plan_sel
 from .sparse_operands import (
     Operands,
     check_sixteen_bits,
-    four_axes,
     read_block_size,
     read_count,
-    read_offsets,
-    readable,
-    writable,
 )
-from .staging import stage_inputs
+from .staging import four_axes, readable, stage_inputs, writable
 
 _BRANCHES = 3
 

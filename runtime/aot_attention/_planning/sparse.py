@@ -7,8 +7,8 @@ from .checks import check_dtype, exact, flag, required
 from .options import RESULT_ARRAYS, read_results
 from .problem import Mask
 from .sparse_launch import Selection, plan_selected
-from .sparse_operands import Operands, read_block_size, writable
-from .staging import stage_inputs
+from .sparse_operands import Operands, read_block_size
+from .staging import stage_inputs, writable
 
 _MAX_SLOTS = 2**24
 

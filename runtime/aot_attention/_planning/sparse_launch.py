@@ -7,15 +7,14 @@ from .._catalog import Kernel
 from .._errors import Unsupported
 from .._plan import Argument
 from .arguments import paging_arguments, strided
-from .builder import PlanBuilder, View, ceil_div, round_up
+from .builder import PlanBuilder, View, round_up
 from .problem import UNBOUNDED, Lengths, Problem
 from .tensor_maps import rows_map
-from .tiling import length_arguments
+from .tiling import allocate_table, count_tiles, length_arguments
 
 MAX_GROUP = 64
 _OCTET = 8  # a token's heads fill whole halves of a warp's 16 rows
 _SWIZZLE_BYTES = 128
-_RECORD_WORDS, _GAPS = 8, 2  # as in kernels/common/sequences.py
 
 
 class Selection(NamedTuple):
@@ -196,11 +195,7 @@ def launch_tiles(
     """One block for each tile. Packed sequences first get their table."""
     batch, rows, _, head_dim = problem.q.shape
     tile_tokens = kernel.size("tile_rows") // pitch
-    records = batch + _GAPS * problem.is_packed
-    if problem.is_packed:
-        tiles = (rows + min(records, rows) * (tile_tokens - 1)) // tile_tokens
-    else:
-        tiles = batch * ceil_div(rows, tile_tokens)
+    records, tiles = count_tiles(batch, rows, tile_tokens, problem.is_packed)
     blocks = tiles * problem.k.shape[2]
     if blocks >= UNBOUNDED:
         raise Unsupported(f"the call has {blocks} tiles; divide it into calls of under 2^30")
@@ -220,7 +215,7 @@ def launch_tiles(
         "pitch": pitch,
     }
     if problem.is_packed:
-        arguments["sequence_table"] = builder.scratch((1 + records, _RECORD_WORDS), "int32").address
+        arguments["sequence_table"] = allocate_table(builder, records)
         table = {**arguments, "sequences": batch, "most_tiles": tiles}
         builder.launch(builder.kernel("sequence_table"), 1, table)
     builder.launch(kernel, blocks, arguments)

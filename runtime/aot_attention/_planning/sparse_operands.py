@@ -1,18 +1,14 @@
 """Reads the operands of the sparse functions, which take batched or packed queries alike."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Integral
 
 from .._errors import InvalidArgument, Unsupported
 from .._plan import Scalar
-from .builder import VECTOR_BYTES, PlanBuilder, View, round_up
-from .checks import check_dtype, check_element_alignment, exact, required
-from .copy import plan_copy
+from .builder import PlanBuilder, View
+from .checks import check_dtype, check_element_alignment, exact, read_offsets, required
 from .forward import BATCHED, PACKED, PAGED, check_operands, read_page_table
 from .problem import UNBOUNDED, Lengths, Mask, Problem, Scores
-from .staging import stage_rows
 
 DTYPES = ("float16", "bfloat16")
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -95,42 +91,10 @@ class Operands:
         return Problem(self.q, k, v, out, lse, CAUSAL, scores, lengths, self.page_table, None)
 
 
-def readable(builder: PlanBuilder, view: View) -> View:
-    """A 4-D input, or a padded copy if kernels cannot read it where it lies."""
-    return stage_rows(builder, view, _vector_width(view))
-
-
-@contextmanager
-def writable(builder: PlanBuilder, out: View) -> Iterator[View]:
-    """An output that kernels can write. If it is not `out` itself, it is copied there after."""
-    if out.is_vectorized:
-        yield out
-        return
-    staged = builder.scratch((*out.shape[:-1], _vector_width(out)), out.dtype)
-    yield staged
-    plan_copy(builder, four_axes(staged._replace(shape=out.shape)), four_axes(out))
-
-
-def _vector_width(view: View) -> int:
-    return round_up(view.shape[-1], VECTOR_BYTES // view.item_bytes)
-
-
-def four_axes(view: View) -> View:
-    return view if len(view.shape) == 4 else view.with_axis(0, 1)
-
-
 def check_sixteen_bits(name: str, view: View) -> None:
     if view.dtype not in DTYPES:
         raise Unsupported(f"{name} is {view.dtype}: cast it to {' or '.join(DTYPES)}")
     check_element_alignment(name, view)
-
-
-def read_offsets(builder: PlanBuilder, name: str) -> View:
-    offsets = required(builder, name, ("batch + 1",))
-    check_dtype(name, offsets, "int32")
-    if not offsets.shape[0]:
-        raise InvalidArgument(f"{name} is empty: it must hold batch + 1 offsets")
-    return offsets
 
 
 def read_count(builder: PlanBuilder, name: str, least: int) -> int:

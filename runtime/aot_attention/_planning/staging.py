@@ -1,5 +1,8 @@
 """Copies in the workspace, for arrays that kernels cannot use where they lie."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from .._errors import Unsupported
 from .builder import VECTOR_BYTES, PlanBuilder, View, round_up
 from .copy import plan_copy
@@ -42,3 +45,27 @@ def batch_scratch(
     """Scratch of shape (*leading, *shape). Packed sequences share one batch entry."""
     stored = (1 if packed else shape[0], *shape[1:])
     return builder.scratch((*leading, *stored), dtype)._replace(shape=(*leading, *shape))
+
+
+def readable(builder: PlanBuilder, view: View) -> View:
+    """A 4-D input, or a padded copy if kernels cannot read it where it lies."""
+    return stage_rows(builder, view, _vector_width(view))
+
+
+@contextmanager
+def writable(builder: PlanBuilder, out: View) -> Iterator[View]:
+    """An output that kernels can write. If it is not `out` itself, it is copied there after."""
+    if out.is_vectorized:
+        yield out
+        return
+    staged = builder.scratch((*out.shape[:-1], _vector_width(out)), out.dtype)
+    yield staged
+    plan_copy(builder, four_axes(staged._replace(shape=out.shape)), four_axes(out))
+
+
+def _vector_width(view: View) -> int:
+    return round_up(view.shape[-1], VECTOR_BYTES // view.item_bytes)
+
+
+def four_axes(view: View) -> View:
+    return view if len(view.shape) == 4 else view.with_axis(0, 1)

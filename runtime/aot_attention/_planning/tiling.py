@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from .._plan import Argument
+from .._plan import Address, Argument
 from .arguments import strided
 from .builder import PlanBuilder, ceil_div
 from .problem import Lengths, Problem
 
+# As in kernels/common/sequences.py.
 _RECORD_WORDS = 8  # in the table's header and in each record
-_GAPS = 2  # the packed rows before the first sequence and after the last
+GAPS = 2  # the packed rows before the first sequence and after the last
 
 
 class Tiling(NamedTuple):
@@ -44,11 +45,7 @@ def plan_tiling(builder: PlanBuilder, problem: Problem, tile_rows: int) -> Tilin
     pack = choose_pack(problem, tile_rows)
     tile_tokens = tile_rows // pack
     head_sets = heads // problem.group * ceil_div(problem.group, pack) * problem.splits
-    records = batch + _GAPS * problem.is_packed
-    if problem.is_packed:
-        most_tiles = (tokens + min(records, tokens) * (tile_tokens - 1)) // tile_tokens
-    else:
-        most_tiles = batch * ceil_div(tokens, tile_tokens)
+    records, most_tiles = count_tiles(batch, tokens, tile_tokens, problem.is_packed)
     arguments: dict[str, Argument] = {
         "sequence_table": 0,
         "records": records,
@@ -60,8 +57,7 @@ def plan_tiling(builder: PlanBuilder, problem: Problem, tile_rows: int) -> Tilin
         "head_sets": head_sets,
     }
     if problem.lengths is not None:
-        table = builder.scratch((1 + records, _RECORD_WORDS), "int32")
-        arguments["sequence_table"] = table.address
+        arguments["sequence_table"] = allocate_table(builder, records)
         own = {
             "sequences": batch,
             "most_tiles": most_tiles,
@@ -71,6 +67,18 @@ def plan_tiling(builder: PlanBuilder, problem: Problem, tile_rows: int) -> Tilin
         vectors = length_arguments(problem.lengths)
         builder.launch(builder.kernel("sequence_table"), 1, {**arguments, **own, **vectors})
     return Tiling(pack, tile_tokens, head_sets, most_tiles, arguments)
+
+
+def count_tiles(batch: int, tokens: int, tile_tokens: int, is_packed: bool) -> tuple[int, int]:
+    """The table's records, and the tiles of all sequences: for packed ones, an upper bound."""
+    if not is_packed:
+        return batch, batch * ceil_div(tokens, tile_tokens)
+    records = batch + GAPS
+    return records, (tokens + min(records, tokens) * (tile_tokens - 1)) // tile_tokens
+
+
+def allocate_table(builder: PlanBuilder, records: int) -> Address:
+    return builder.scratch((1 + records, _RECORD_WORDS), "int32").address
 
 
 def length_arguments(lengths: Lengths) -> dict[str, Argument]:

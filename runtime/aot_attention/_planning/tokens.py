@@ -4,7 +4,7 @@ from .._errors import InvalidArgument
 from .._plan import Argument
 from .arguments import strided
 from .builder import PlanBuilder, View
-from .checks import check_dtype, required
+from .checks import read_offsets, required
 
 
 def read_tokens(builder: PlanBuilder, name: str) -> View:
@@ -25,9 +25,6 @@ def read_sequences(builder: PlanBuilder, tokens: View) -> tuple[int, dict[str, A
     """The number of sequences, and the arguments with which a kernel finds a token's."""
     offsets, count = None, tokens.shape[0]
     if "cu_seqlens" in builder.call.arrays:
-        offsets = required(builder, "cu_seqlens", ("batch + 1",))
-        check_dtype("cu_seqlens", offsets, "int32")
+        offsets = read_offsets(builder, "cu_seqlens")
         count = offsets.shape[0] - 1
-        if count < 0:
-            raise InvalidArgument("cu_seqlens is empty: it must hold batch + 1 offsets")
     return count, {**strided("cu_seqlens", offsets, "batch"), "sequences": count}
