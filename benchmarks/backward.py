@@ -38,14 +38,8 @@ def measure(case: Case, builds: list[Build], peers: list[str], method: timing.Me
     graphs: dict[str, _Graphs] = {}
 
     def enter(name: str, trainer: Trainer, own: Case) -> None:
-        try:
+        with row.excusing(name):
             graphs[name] = _record(partial(trainer, own, inputs), grad_out, expected, case.dtype)
-        except WrongResult as error:
-            row.excuses[name] = str(error)
-            row.wrong.add(name)
-        except Exception as error:  # each library refuses in its own way
-            row.excuses[name] = (str(error).strip() or repr(error)).partition("\n")[0]
-            torch.cuda.synchronize()
 
     for peer in [] if case.against else peers:
         enter(peer, partial(_through_autograd, peer), case)

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -39,6 +39,18 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
     excuses: dict[str, str] = field(default_factory=dict)
     wrong: set[str] = field(default_factory=set)
+
+    @contextmanager
+    def excusing(self, name: str) -> Iterator[None]:
+        """Notes why a contender is not timed, if the block raises."""
+        try:
+            yield
+        except WrongResult as error:
+            self.excuses[name] = str(error)
+            self.wrong.add(name)
+        except Exception as error:  # each library refuses in its own way
+            self.excuses[name] = (str(error).strip() or repr(error)).partition("\n")[0]
+            torch.cuda.synchronize()  # raises again if the context is lost: nothing more can run
 
     def ratio(self, build: str) -> float | None:
         """A build's speed over that of its baseline, if the case has one, or the fastest peer's."""
@@ -81,14 +93,8 @@ def measure(case: Case, builds: list[Build], peers: list[str], method: timing.Me
     recordings: dict[str, _Recording] = {}
 
     def enter(name: str, contender: Contender, workloads: list[_Workload]) -> None:
-        try:
+        with row.excusing(name):
             recordings[name] = _record(contender, workloads)
-        except WrongResult as error:
-            row.excuses[name] = str(error)
-            row.wrong.add(name)
-        except Exception as error:  # each library refuses in its own way
-            row.excuses[name] = (str(error).strip() or repr(error)).partition("\n")[0]
-            torch.cuda.synchronize()  # raises again if the context is lost: nothing more can run
 
     workload, baseline = _Workload(case), [_Workload(other) for other in case.against]
     for peer in peers:

@@ -63,3 +63,13 @@ def test_ratios_leave_out_what_was_not_timed():
     assert "WRONG (2)" in line
     assert report.summarize(table.rows, "ours") == pytest.approx((0.5, 0.125, 2))
     assert "1. it has no bias" in table.finish()
+
+
+def test_a_contender_that_is_wrong_or_refuses_is_excused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    row = measure.Row(suite.parse("prefill", SMALL["prefill"]))
+    with row.excusing("ours"):
+        raise measure.WrongResult("it is off")
+    with row.excusing("FA3"):
+        raise RuntimeError("no bias\nand a long story")
+    assert (row.excuses, row.wrong) == ({"ours": "it is off", "FA3": "no bias"}, {"ours"})
