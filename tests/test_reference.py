@@ -14,11 +14,6 @@ from aot_attention import reference
 from checking import FP8, ints, normal, offsets, paged
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def by_loops(q, k, v, *, scale, window, align, softcap, slopes, bias, sinks):
     """One sequence, one number at a time."""
     (queries, heads, _), (keys, kv_heads, _) = q.shape, k.shape

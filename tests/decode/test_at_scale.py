@@ -14,17 +14,6 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def torch():
-    """It hands its memory back after the test, since other workers share the card."""
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    module.manual_seed(0)
-    yield module
-    module.cuda.empty_cache()
-
-
-@pytest.fixture
 def randn(torch):
     return lambda *shape: torch.randn(shape, dtype=torch.float16, device="cuda")
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 
 import stand_in
@@ -109,3 +110,19 @@ def python_on_stand_in(testbed: Testbed) -> Callable[..., subprocess.CompletedPr
         return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=300)
 
     return run
+
+
+@pytest.fixture
+def rng() -> np.random.Generator:
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def torch() -> Iterator[Any]:
+    """With a GPU. It hands its memory back after the test, since other workers share the card."""
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    module.manual_seed(0)
+    yield module
+    module.cuda.empty_cache()

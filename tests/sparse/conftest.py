@@ -1,12 +1,6 @@
-import numpy as np
 import pytest
 
 import aot_attention
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)

@@ -11,16 +11,6 @@ from .batches import Batch, check_choice, check_whole
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    module.manual_seed(0)
-    yield module
-    module.cuda.empty_cache()
-
-
 def test_a_long_context(arch, rng):
     batch = Batch((100,), (65536,), kv_heads=2)
     (q, k, v), _ = batch.draw(rng)

@@ -10,14 +10,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this torch has no CUDA")
-    module.manual_seed(0)
-    with module.device("cuda"):
-        yield module
-    module.cuda.empty_cache()
+def torch(torch):
+    with torch.device("cuda"):
+        yield torch
 
 
 def test_copy_of_more_than_2_to_the_32_items(arch, torch):

@@ -1,1 +1,0 @@
-from forward.conftest import rng, torch  # noqa: F401
