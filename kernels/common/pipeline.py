@@ -58,6 +58,11 @@ class Ring(Traced):
     def wait_full(self, item: Int32) -> None:
         wait(self.full_barrier(item), self._lap(item))
 
+    def is_full(self, item: Int32) -> Boolean:
+        """Does not wait. The caller has waited for the slot's item before."""
+        text = "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;"
+        return ptx.asm(text, [Boolean], self.full_barrier(item), self._lap(item) & 1)[0]
+
     def wait_empty(self, item: Int32) -> None:
         wait(self._empty_barrier(item), self._lap(item) + 1)
 
@@ -73,7 +78,11 @@ class Ring(Traced):
         return self.full_barrier(item)
 
     def release(self, item: Int32, where: Boolean | bool = True) -> None:
-        arrive(self._empty_barrier(item), first_lane() & where)
+        arrive(self._empty_barrier(item), self._one_lane() & where)
+
+    def _one_lane(self) -> Boolean:
+        """Cheaper than the lane's index, which takes a register or a slow read."""
+        return ptx.asm("elect.sync _|$0, -1;", [Boolean])[0]
 
     def _empty_barrier(self, item: Int32) -> Int32:
         return self.full_barrier(item) + self.stages * BARRIER_BYTES
@@ -90,6 +99,9 @@ class PolledRing(Ring):
 
     def wait_empty(self, item: Int32) -> None:
         _poll(self._empty_barrier(item), self._lap(item) + 1)
+
+    def _one_lane(self) -> Boolean:
+        return first_lane()
 
 
 def _poll(barrier: Int32, phase: Int32) -> None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from cutlass import Boolean, Float32, cute, select_
+from cutlass import Boolean, Float32, Int32, cute, select_
 
 from aot_build.declaration import Traced
 
@@ -43,6 +43,7 @@ class Softmax(Traced):
         self._limit = cute.make_rmem_tensor(2, Float32)  # a higher score takes the slow path
         self._offset = cute.make_rmem_tensor(2, Float32)  # added to the exponent
         self._total = cute.make_rmem_tensor(2, Float32)  # of this thread's weights
+        self._any_huge = cute.make_rmem_tensor(1, Int32)  # of the warp's anchors
 
     def begin(self, rows: cute.Tensor, scale: Float32) -> None:
         """Takes a row's first block."""
@@ -56,8 +57,8 @@ class Softmax(Traced):
     @cute.jit
     def advance(self, rows: cute.Tensor, scale: Float32) -> Boolean:
         """Takes a further block. Returns whether the warp must multiply its output by `rescale`."""
-        peaks = [_peak(rows, 0), _peak(rows, 1)]
-        moved = cute.arch.vote_any_sync((peaks[0] > self._limit[0]) | (peaks[1] > self._limit[1]))
+        peaks = row_peaks(rows)
+        moved = self._passes_limits(peaks)
         if moved:
             self._move_anchors(peaks, scale)
             self._settle(rows, scale)
@@ -69,11 +70,14 @@ class Softmax(Traced):
         total = across_row(self._total[row], lambda a, b: a + b)
         return total, self.anchor[row] * scale + (ptx.log2(total) - self._weights.boost) * LN_2
 
+    def _passes_limits(self, peaks: list[Float32]) -> Boolean:
+        return cute.arch.vote_any_sync((peaks[0] > self._limit[0]) | (peaks[1] > self._limit[1]))
+
     def _move_anchors(self, peaks: list[Float32], scale: Float32) -> None:
         for r in THREAD_ROWS:
             peak = across_row(peaks[r], cute.arch.fmax)
             rise = (peak - self.anchor[r]) * (scale * LOG2_E)
-            moves = peak > self.anchor[r] + self._margin(scale)
+            moves = rise > self._weights.headroom  # anchor + margin would round when it is huge
             self.anchor[r] = Float32(select_(moves, peak, self.anchor[r]))
             self.rescale[r] = Float32(select_(moves, ptx.exp2(-rise), Float32(1.0)))
             self._total[r] = self._total[r] * self.rescale[r]
@@ -82,7 +86,9 @@ class Softmax(Traced):
     def _settle(self, rows: cute.Tensor, scale: Float32) -> None:
         """Prepares the exponent. A huge anchor is subtracted exactly instead, in every block."""
         huge = [self._settle_row(0, scale), self._settle_row(1, scale)]
-        if cute.arch.vote_any_sync(huge[0] | huge[1]):
+        any_huge = cute.arch.vote_any_sync(huge[0] | huge[1])
+        self._any_huge[0] = Int32(any_huge)
+        if any_huge:
             self._subtract_anchors(rows, huge)
 
     def _settle_row(self, r: int, scale: Float32) -> Boolean:
@@ -116,6 +122,10 @@ def add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
     keys = ptx.exp2((lse - top) * LOG2_E)
     both = keys + ptx.exp2((sink - top) * LOG2_E)
     return keys * ptx.reciprocal(both), top + ptx.log2(both) * LN_2
+
+
+def row_peaks(rows: cute.Tensor) -> list[Float32]:
+    return [_peak(rows, r) for r in THREAD_ROWS]
 
 
 def _peak(rows: cute.Tensor, r: int) -> Float32:

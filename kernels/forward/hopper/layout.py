@@ -29,6 +29,7 @@ class Config:
     stages: int = 2
     query_stages: int = 2
     take_turns: bool = True  # whether consumers issue their products in a fixed order
+    early_keys: int = 16  # 16-bit: weighed while the previous block's PV still runs
 
     def __post_init__(self) -> None:
         rules = {
@@ -39,6 +40,9 @@ class Config:
             "head_dim and value_dim must be multiples of 32, and of 64 with FP8, up to 256": all(
                 0 < dim <= 256 and dim % (64 if self.converts else 32) == 0
                 for dim in (self.head_dim, self.value_dim)
+            ),
+            "early_keys must be a multiple of 4, from 4 to tile_keys": (
+                0 < self.early_keys <= self.tile_keys and self.early_keys % 4 == 0
             ),
             "stages must be at least 2": self.stages >= 2,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),
@@ -100,7 +104,7 @@ class Shared(Arena):
 
         # Each consumer warp transposes its output through 8 rows of this many 16-byte chunks.
         self.store_chunks = 4 if self.size + warps * 512 + 1024 <= SHARED_LIMIT else 2
-        self.store_scratch = self._take(warps * self.store_chunks * 128)
+        self._scratch = self._take(warps * self.store_chunks * 128)
         self.records = self._take(RECORD_SLOTS * RECORD_BYTES)
         # Nothing releases a record: waiting for Q's buffer keeps the scheduler from overtaking.
         self.record_ring = self._ring(RECORD_SLOTS, 1, 1)
@@ -116,6 +120,9 @@ class Shared(Arena):
         )
         if config.modifiers:
             self.bias = buffers["bias"]
+
+    def warp_scratch(self, warp: Int32) -> Int32:
+        return self._scratch + warp * (self.store_chunks * 128)
 
     def _ring(self, stages: int, filling_warps: int, releasing_warps: int) -> Ring:
         ring = Ring(self._take(Ring.barrier_bytes(stages)), stages)

@@ -148,7 +148,7 @@ def _subtract_distances(
     rows: Rows, scores: cute.Tensor, slopes: cute.Tensor, distance: Int32
 ) -> None:
     for r in THREAD_ROWS:
-        own = Float32(distance + rows.tokens[r] - first_column())
+        own = Float32(distance + rows.token(r) - first_column())
         for i in range(row_length(scores)):
             gap = ptx.absolute(own - float(column_offset(i)))
             scores[r, i] = ptx.fma(gap, -slopes[r], scores[r, i])

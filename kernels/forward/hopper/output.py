@@ -28,7 +28,7 @@ def finish_row(
 ) -> FinishedRow:
     """Stores the LSE. None of this needs the output, so it runs while the last product does."""
     total, lse = softmax.finish(r, scale)
-    token, head = rows.tokens[r], rows.head(r)
+    token, head = rows.token(r), rows.head(r)
     is_stored = (token < tile.tokens) & (head < tile.heads)
     saw_keys = (token < tile.used_tokens) & ~(total == 0.0)
     lse = Float32(select_(saw_keys, lse, -Float32.inf))
@@ -86,7 +86,7 @@ def _store_rounded(
 ) -> None:
     """A trip through the warp's scratch turns a lane's scattered pairs into one run of a row."""
     chunks, lane = shared.store_chunks, cute.arch.lane_idx()
-    scratch = shared.store_scratch + warp * (chunks * 128)
+    scratch = shared.warp_scratch(warp)
 
     def place(row: Int32, byte: Int32) -> Int32:
         start = row * (chunks * 16)

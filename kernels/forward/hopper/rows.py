@@ -1,25 +1,34 @@
 """Which token and head a consumer thread's two rows stand for."""
 
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from aot_build.declaration import Parameters, Traced
 
 from ...common import ptx
 
+_FRACTION_BITS = 16  # enough to divide any row by any pack exactly: both are under 256
+
 
 class Rows(Traced):
+    """All is worked out where it is used, since the main loop has no registers to keep it in."""
+
     def __init__(self, p: Parameters, warp: Int32) -> None:
         self.warp = warp  # among the consumer warps; it owns 16 rows of the tile
         self._pack = p.pack
-        self.tokens = [ptx.divide(self.row(r), p.pack)[0] for r in (0, 1)]
-        self.first_token, self.last_token = (
-            Int32(cute.arch.shuffle_sync(token, lane))
-            for token, lane in zip(self.tokens, (0, 31), strict=True)
-        )
+        self._inverse = ptx.uniform(ptx.ceil_divide(Int32(1 << _FRACTION_BITS), p.pack))
+        self.first_token, self.last_token = (self._token_of(warp * 16 + i) for i in (0, 15))
 
     def row(self, r: int) -> Int32:
-        return self.warp * 16 + (cute.arch.lane_idx() >> 2) + 8 * r
+        lane = ptx.asm("mov.u32 $0, %laneid;", [Int32])[0]  # not pure, so that it is not hoisted
+        return self.warp * 16 + (lane >> 2) + 8 * r
+
+    def token(self, r: int) -> Int32:
+        return self._token_of(self.row(r))
 
     def head(self, r: int) -> Int32:
         """Counted from the tile's first."""
-        return self.row(r) - self.tokens[r] * self._pack
+        row = self.row(r)
+        return row - self._token_of(row) * self._pack
+
+    def _token_of(self, row: Int32) -> Int32:
+        return (row * self._inverse) >> _FRACTION_BITS

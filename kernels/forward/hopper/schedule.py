@@ -9,7 +9,7 @@ FP8 has no registers for those overlaps, and relies on the other consumers to fi
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, select_
@@ -23,7 +23,6 @@ from ...common.mask import end_of_visible, first_visible, keep_columns
 from ...common.ordering import ORDER
 from ...common.parameters import MASK, OUTPUT, PAGING, SCALES, TILING, Group, strided
 from ...common.ptx import uniform
-from ...common.softmax import FP8_WEIGHTS, SIXTEEN_BIT_WEIGHTS, Softmax
 from . import modifiers
 from .converter import convert_blocks
 from .layout import Config, Shared
@@ -33,9 +32,25 @@ from .promotion import PromotedProduct
 from .rows import Rows
 from .scheduler import schedule_tiles
 from .tile import await_tile, read_tile
+from .weights import Fp8Softmax, HopefulSoftmax
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's, by consumers
 _TURN_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index
+# Where shared memory starts outside a cluster. As a constant, it folds into every address.
+_SHARED_BASE = 1024
+
+
+class Walk(NamedTuple):
+    """A tile's blocks of keys, which it takes from the last back."""
+
+    number: Int32  # of the tile
+    first_key: Int32
+    clear_first: Int32  # this warp needs no mask on a block that starts from here to clear_last
+    clear_last: Int32
+    scale: Float32
+
+    def needs_mask(self, key: Int32) -> Boolean:
+        return (key < self.clear_first) | (key > self.clear_last)
 
 
 def declare(config: Config) -> Declaration:
@@ -76,8 +91,9 @@ def declare(config: Config) -> Declaration:
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
-    # Left as a symbol, the base is read from a slow special register again in every loop.
-    shared = Shared(config, uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())))
+    base = Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
+    ptx.asm("@$0 trap;", [], base != _SHARED_BASE)
+    shared = Shared(config, Int32(_SHARED_BASE))
     warp = uniform(cute.arch.warp_idx())
     if warp == 0:
         with cute.arch.elect_one():
@@ -112,7 +128,7 @@ class Consumer(Traced):
         self.config, self.p, self.shared = config, p, shared
         self.group = warp >> 2
         self.rows = Rows(p, warp)
-        self.softmax = Softmax(FP8_WEIGHTS if config.is_fp8 else SIXTEEN_BIT_WEIGHTS)
+        self.softmax: Any = Fp8Softmax() if config.is_fp8 else HopefulSoftmax()
         self.slopes = cute.make_rmem_tensor(2, Float32)
         element = ELEMENT_TYPES[config.dtype]
         self.qk = wgmma.Product(element, config.tile_keys)
@@ -142,26 +158,21 @@ class Consumer(Traced):
 
         while blocks > 0:
             # The tile's last block of keys, which it takes first, has been scored.
-            tile = read_tile(shared, number)
-            first_key = uniform(tile.first_key)
-            key = first_key + (blocks - 1) * config.tile_keys
-            # This warp needs no mask on a block that starts from clear_first to clear_last.
-            clear_first = uniform(first_visible(p, tile.position + self.rows.last_token))
-            clear_end = end_of_visible(p, tile.position + self.rows.first_token, tile.key_end)
-            clear = (clear_first, uniform(clear_end) - config.tile_keys)
-            scale = tile.scale
-            if const_expr(config.modifiers):
-                modifiers.read_slopes(p, tile, self.rows, self.slopes)
-                scale = Float32(1.0)
-            self.release_keys(number, item, key == first_key)
-            self.adjust_scores(number, item, key, clear)
-            self.softmax.begin(by_rows(self.qk.result), scale)
-            self.round_weights()
+            walk = self.plan_walk(number)
+            key = walk.first_key + (blocks - 1) * config.tile_keys
+            self.release_keys(walk, item, key)
+            self.adjust_scores(walk, item, key)
+            self.softmax.begin(by_rows(self.qk.result), walk.scale)
+            self.round_weights(self.qk.result)
             output.fill(0.0)
 
-            while key > first_key:
+            has_landed = Boolean(False)
+            while key > walk.first_key:
                 key -= config.tile_keys
-                self.take_block(number, item, key, first_key, clear, scale)
+                if const_expr(config.is_fp8):
+                    has_landed = self.take_fp8_block(walk, item, key, has_landed)
+                else:
+                    has_landed = self.take_block(walk, item, key, has_landed)
                 item += 1
 
             # The last weights go first, so that this tile is stored while the next is scored.
@@ -175,8 +186,8 @@ class Consumer(Traced):
             self.pass_turn()
             tile = read_tile(shared, number)
             finished = (
-                finish_row(p, tile, self.rows, 0, self.softmax, scale),
-                finish_row(p, tile, self.rows, 1, self.softmax, scale),
+                finish_row(p, tile, self.rows, 0, self.softmax, walk.scale),
+                finish_row(p, tile, self.rows, 1, self.softmax, walk.scale),
             )
             if const_expr(not config.is_fp8):
                 wgmma.wait(1)
@@ -189,44 +200,85 @@ class Consumer(Traced):
             item += 1
 
     @cute.jit
-    def take_block(
-        self,
-        number: Int32,
-        item: Int32,
-        key: Int32,
-        first_key: Int32,
-        clear: tuple[Int32, Int32],
-        scale: Float32,
-    ) -> None:
+    def take_block(self, walk: Walk, item: Int32, key: Int32, has_landed: Boolean) -> Boolean:
         """The main loop: applies the weights of `item`, and makes those of the block at `key`."""
-        config, shared = self.config, self.shared
-        if const_expr(config.is_fp8):
-            shared.v.ring.wait_full(item)
-            self.take_turn()
-            self.add_output(item)
+        config, shared, softmax = self.config, self.shared, self.softmax
+        scores = by_rows(self.qk.result)
+        if ~has_landed:
             shared.k.ring.wait_full(item + 1)
-            self.start_scores(number, item + 1)
-            self.pass_turn()
-            shared.v.ring.release(item)
-            wgmma.wait(0)
-        else:
-            shared.k.ring.wait_full(item + 1)
-            self.take_turn()
-            self.start_scores(number, item + 1)
+        self.take_turn()
+        self.start_scores(walk.number, item + 1)
+        if ~has_landed:
             shared.v.ring.wait_full(item)
-            self.start_output(item)
-            self.pass_turn()
-            wgmma.wait(1)
-        self.release_keys(number, item + 1, key == first_key)
-        self.adjust_scores(number, item + 1, key, clear)
-        self.softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
-        moved = self.softmax.advance(by_rows(self.qk.result), scale)
-        if const_expr(not config.is_fp8):
-            wgmma.wait(0)
-            shared.v.ring.release(item)
-        self.round_weights()
-        if moved:
-            scale_rows(by_rows(self.pv.result), self.softmax.rescale)
+        self.start_output(item)
+        self.pass_turn()
+        wgmma.wait(1)
+        self.release_keys(walk, item + 1, key)
+
+        self.modify_scores(walk, item + 1, key)
+        softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
+        followed = softmax.must_follow()
+        if walk.needs_mask(key) | followed:
+            self.mask_scores(walk, key)
+            if followed:
+                softmax.follow(scores, walk.scale)
+        weights = cute.make_rmem_tensor(config.tile_keys // 2, Float32)
+        early = config.early_keys // 4
+        softmax.weigh(scores, walk.scale, by_rows(weights), slice(early))
+        # Nobody reads this. Without it the assembler moves the wait above the exponentials.
+        ptx.store(shared.warp_scratch(self.rows.warp), softmax.sums[0], softmax.sums[1])
+        wgmma.wait(0)
+        shared.v.ring.release(item)
+        softmax.weigh(scores, walk.scale, by_rows(weights), slice(early, None))
+        has_landed = self.has_landed(item + 1)
+        self.round_weights(weights)
+
+        overflowed = softmax.overflowed()
+        if overflowed | followed:
+            if overflowed:
+                softmax.follow(scores, walk.scale)
+                again = cute.make_rmem_tensor(config.tile_keys // 2, Float32)
+                softmax.weigh(scores, walk.scale, by_rows(again), slice(None))
+                self.round_weights(again)
+            scale_rows(by_rows(self.pv.result), softmax.rescale)
+        softmax.accept()
+        return has_landed
+
+    @cute.jit
+    def take_fp8_block(self, walk: Walk, item: Int32, key: Int32, has_landed: Boolean) -> Boolean:
+        """The same in one sequence, since the products' parts take the scores' registers."""
+        shared = self.shared
+        if ~has_landed:
+            shared.v.ring.wait_full(item)
+            shared.k.ring.wait_full(item + 1)
+        self.take_turn()
+        self.add_output(item)
+        self.start_scores(walk.number, item + 1)
+        self.pass_turn()
+        shared.v.ring.release(item)
+        wgmma.wait(0)
+        self.release_keys(walk, item + 1, key)
+
+        self.adjust_scores(walk, item + 1, key)
+        self.softmax.advance_with(by_rows(self.pv.result), by_rows(self.qk.result), walk.scale)
+        has_landed = self.has_landed(item + 1)
+        self.round_weights(self.qk.result)
+        return has_landed
+
+    def has_landed(self, item: Int32) -> Boolean:
+        """Whether the next turn may skip its waits, which take 50 cycles each even when met."""
+        return self.shared.v.ring.is_full(item) & self.shared.k.ring.is_full(item + 1)
+
+    def plan_walk(self, number: Int32) -> Walk:
+        p, rows, tile = self.p, self.rows, read_tile(self.shared, number)
+        clear_first = first_visible(p, tile.position + rows.last_token)
+        clear_end = end_of_visible(p, tile.position + rows.first_token, tile.key_end)
+        clear_last = uniform(clear_end) - self.config.tile_keys
+        scale = tile.scale
+        if self.config.modifiers:
+            modifiers.read_slopes(p, tile, rows, self.slopes)
+            scale = Float32(1.0)
+        return Walk(number, uniform(tile.first_key), uniform(clear_first), clear_last, scale)
 
     @cute.jit
     def start_tile(self, number: Int32, item: Int32) -> Int32:
@@ -255,22 +307,22 @@ class Consumer(Traced):
         cute.arch.barrier(barrier_id=_OWN_BARRIER + self.group, number_of_threads=wgmma.THREADS)
 
     @cute.jit
-    def adjust_scores(
-        self, number: Int32, item: Int32, key: Int32, clear: tuple[Int32, Int32]
-    ) -> None:
-        p, scores = self.p, self.qk.result
-        if const_expr(self.config.modifiers):
-            tile = read_tile(self.shared, number)
+    def adjust_scores(self, walk: Walk, item: Int32, key: Int32) -> None:
+        self.modify_scores(walk, item, key)
+        if walk.needs_mask(key):
+            self.mask_scores(walk, key)
+
+    def modify_scores(self, walk: Walk, item: Int32, key: Int32) -> None:
+        if self.config.modifiers:
+            p, scores, tile = self.p, self.qk.result, read_tile(self.shared, walk.number)
             factor = modifiers.cap_scores(p, scores, tile.scale)
             modifiers.add_bias(self.config, p, self.shared, item, self.rows, scores, factor)
             modifiers.add_alibi(p, self.rows, scores, self.slopes, tile.position - key)
-        if (key < clear[0]) | (key > clear[1]):
-            self.mask_scores(number, key)
 
-    def mask_scores(self, number: Int32, key: Int32) -> None:
-        tile = read_tile(self.shared, number)
+    def mask_scores(self, walk: Walk, key: Int32) -> None:
+        tile = read_tile(self.shared, walk.number)
         for r in THREAD_ROWS:
-            position = tile.position + self.rows.tokens[r]
+            position = tile.position + self.rows.token(r)
             first = first_visible(self.p, position) - key
             end = end_of_visible(self.p, position, tile.key_end) - key
             keep_columns(by_rows(self.qk.result), r, first, end)
@@ -288,12 +340,12 @@ class Consumer(Traced):
     def add_output(self, item: Int32) -> None:
         self.pv.add(self.weights, self.v[None, None, None, self.shared.v.ring.slot(item)])
 
-    def release_keys(self, number: Int32, item: Int32, is_last: Boolean) -> None:
+    def release_keys(self, walk: Walk, item: Int32, key: Int32) -> None:
         self.shared.k.ring.release(item)
-        self.shared.q.ring.release(number, where=is_last)
+        self.shared.q.ring.release(walk.number, where=key == walk.first_key)
 
-    def round_weights(self) -> None:
-        pack_as_operand(self.config.dtype, by_rows(self.qk.result), self.weights)
+    def round_weights(self, weights: cute.Tensor) -> None:
+        pack_as_operand(self.config.dtype, by_rows(weights), self.weights)
 
     def take_turn(self) -> None:
         if self.config.take_turns:
