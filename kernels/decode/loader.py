@@ -26,7 +26,7 @@ MAPS: Group = {
     "v_map": "tensor_map",
     "box_rows": "i32",  # they divide a block and a page; 0 for no TMA
     "read_once": "i32",  # so L2 should evict the keys before anything else
-    "prefetches": "i32",  # finding the first keys takes no load
+    "prefetched_blocks": "i32",  # at most; 0 unless finding the first keys takes no load
 }
 
 

@@ -9,6 +9,7 @@ a softmax of its own, and meet only at the end of a piece.
 always has the same producer and consumers, and nobody can wait for a barrier a whole lap early.
 """
 
+import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
@@ -111,9 +112,12 @@ def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp:
 @cute.jit
 def _prefetch_keys(config: Constexpr, p: Parameters, tile: Tile, piece: Piece, warp: Int32) -> None:
     """Keeps memory busy through the end of the kernel before. L2 still sees all that it writes."""
-    if (p.prefetches != 0) & (warp < piece.blocks):
+    # Prefetching all of a short piece only delays its loads.
+    worthwhile = ptx.minimum(ptx.maximum(piece.blocks >> 1, config.producers), piece.blocks)
+    end = ptx.minimum(worthwhile, p.prefetched_blocks)
+    for index in cutlass.range(warp, end, config.producers, unroll=1):
         keys = visible_keys(p, piece.request)
-        key = keys.origin + (piece.first_block + warp) * config.block_keys
+        key = keys.origin + (piece.first_block + index) * config.block_keys
         prefetch_block(config, p, Block(piece.request, tile.kv_head, key, keys))
 
 

@@ -1,4 +1,4 @@
-"""Merges the pieces of requests that common/division.py cut freely.
+"""Merges the pieces of requests that common/division.py cut, a piece of each to a part.
 
 decode/combine.py gives every request the same threads, which suits narrow rows. MLA's partial
 results are up to a hundred times larger, so here the work follows the pieces. A request that 2^k or

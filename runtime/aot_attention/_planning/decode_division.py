@@ -28,7 +28,7 @@ class Workload(NamedTuple):
 
 class Division(NamedTuple):
     parts: int
-    splits: int  # 0 if requests are cut wherever a part's stretch ends
+    asked_splits: int | None  # the caller's num_splits
     most_pieces: int  # of one request
     records: int
     arguments: dict[str, Argument]  # the DIVISION parameters
@@ -44,7 +44,7 @@ def plan_division(builder: PlanBuilder, work: Workload, out: View) -> Division:
     """`out` is (requests, tokens, heads, dim): 16-bit, vectorized and not empty."""
     requests, tokens, heads, dim = out.shape
     blocks = max(work.most_blocks, 1)
-    splits = min(work.splits or 0, blocks) or int(_needs_no_cuts(work, requests))
+    splits = min(work.splits or 0, blocks) or _equal_cuts(work, requests)
     places = requests * (blocks + splits + max(splits, 1) * work.piece_cost)
     if places >= UNBOUNDED:
         raise Unsupported(
@@ -75,16 +75,24 @@ def plan_division(builder: PlanBuilder, work: Workload, out: View) -> Division:
             "partial_outs": builder.scratch((slots, tokens * heads, dim), "float32").address,
             "partial_lses": builder.scratch((slots, tokens * heads), "float32").address,
         }
-    return Division(parts, splits, most_pieces, records, arguments)
+    return Division(parts, work.splits, most_pieces, records, arguments)
 
 
-def _needs_no_cuts(work: Workload, requests: int) -> bool:
-    """Whether whole requests are sure to be as quick as an even division and its combine."""
+def _equal_cuts(work: Workload, requests: int) -> int:
+    """Equal pieces for each request, if they are sure to be as quick as free cuts. Otherwise 0.
+
+    Free cuts need a combine, and give some parts a second piece.
+    """
     if work.most_blocks <= work.least_stretch:
-        return True
-    longest = ceil_div(requests, work.parts) * work.most_blocks
+        return 1
+    if not work.is_uniform:
+        return 0
     even = ceil_div(requests * work.most_blocks, work.parts)
-    return work.is_uniform and longest <= even + work.least_stretch
+    if ceil_div(requests, work.parts) * work.most_blocks <= even + work.least_stretch:
+        return 1
+    pieces = min(work.parts // requests, work.most_blocks // work.least_stretch)
+    is_close = pieces > 1 and ceil_div(work.most_blocks, pieces) <= even + work.piece_cost
+    return pieces if is_close and requests > 1 else 0
 
 
 def plan_combine(builder: PlanBuilder, division: Division, out: View, lse: View | None) -> None:
@@ -95,12 +103,13 @@ def plan_combine(builder: PlanBuilder, division: Division, out: View, lse: View 
     _, tokens, heads, dim = out.shape
     vectors = tokens * heads * dim // 4
     pieces = division.most_pieces
-    if division.splits:  # the order of the sums must not depend on the batch or the capacity
-        pieces = builder.call.options["num_splits"]
+    if division.asked_splits:  # the order of the sums must not depend on the batch or the capacity
+        pieces = division.asked_splits
     lanes = ceil_div(pieces, kernel.size("depth"))
     group_bits = min((lanes - 1).bit_length(), kernel.size("most_group_bits"))
     room = _COMBINE_THREADS * builder.device.multiprocessors
-    while not division.splits and group_bits and division.records * vectors << group_bits > room:
+    threads = division.records * vectors
+    while not division.asked_splits and group_bits and threads << group_bits > room:
         group_bits -= 1
     record_blocks = ceil_div(vectors << group_bits, kernel.threads)
     arguments = {

@@ -22,7 +22,8 @@ from .staging import stage_inputs, writable
 
 _WARP_ROWS = 16
 _LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
-_PIECE_COST = 2  # blocks
+_PIECE_COST = 128  # keys: what a block could have loaded while it stores one piece and starts one
+_PREFETCHED_SHARE = 0.5  # of L2
 _LEAST_STRETCH = 4  # blocks: one for each consumer
 _FULL_ENOUGH = 0.7  # of a wave: 96 of an H100's 132 multiprocessors are only about 8% slower
 _MOST_WAVES = 4
@@ -58,7 +59,7 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         is_uniform=lengths.seqused_k is None and lengths.cache_leftpad is None,
         parts=_count_parts(builder, kernel, tiles),
         splits=splits,
-        piece_cost=_PIECE_COST,
+        piece_cost=_PIECE_COST // kernel.size("block_keys"),
         least_stretch=_LEAST_STRETCH,
     )
     division = plan_division(builder, work, problem.out)
@@ -82,6 +83,7 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         **strided("k", problem.k, "batch", "row", "head"),
         **strided("v", problem.v, "batch", "row", "head"),
         **_tma_arguments(kernel, problem, box_rows),
+        "prefetched_blocks": box_rows and _prefetched_blocks(builder, problem, kernel),
         "read_once": int(tiles == problem.k.shape[2]),
         **mask_arguments(problem),
         **paging_arguments(problem),
@@ -153,6 +155,15 @@ def _box_rows(kernel: Kernel, problem: Problem) -> int:
     return rows if rows >= _LEAST_BOX_ROWS else 0
 
 
+def _prefetched_blocks(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> int:
+    if problem.page_table is not None or problem.lengths is not None:
+        return 0
+    device = builder.device
+    block_bytes = 2 * kernel.size("block_keys") * kernel.size("head_dim") * problem.k.item_bytes
+    blocks = device.multiprocessors * resident_blocks(device, kernel)
+    return int(device.l2_bytes * _PREFETCHED_SHARE) // (blocks * block_bytes)
+
+
 def _tma_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:
     def tensor_map(cache: View) -> TensorMap:
         batch, rows, heads, columns = cache.shape
@@ -165,5 +176,4 @@ def _tma_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str,
         "k_map": box_rows and tensor_map(problem.k),
         "v_map": box_rows and tensor_map(problem.v),
         "box_rows": box_rows,
-        "prefetches": int(box_rows > 0 and problem.page_table is None and problem.lengths is None),
     }

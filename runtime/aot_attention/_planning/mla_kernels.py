@@ -92,13 +92,13 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         is_streamed = row_tiles == schedule.cluster and division.most_pieces > 1
         arguments["key_policy"] = _EVICT_FIRST if is_streamed else _EVICT_NORMAL
     builder.launch(schedule.kernel, division.parts * row_tiles, arguments, schedule.cluster)
-    if division.splits:
+    if division.asked_splits:
         plan_combine(builder, division, problem.out, problem.lse)
     elif division.most_pieces > 1:
-        _combine_free_cuts(builder, problem, division)
+        _combine_by_part(builder, problem, division)
 
 
-def _combine_free_cuts(builder: PlanBuilder, problem: LatentProblem, division: Division) -> None:
+def _combine_by_part(builder: PlanBuilder, problem: LatentProblem, division: Division) -> None:
     kernel = builder.kernel("mla_combine")
     arguments = {
         **division.arguments,
