@@ -16,6 +16,21 @@ def run(
 ) -> Any:
     """Runs a call. The tuples line up with the operation's names."""
 
+def make_binding(
+    function: Callable[..., Any],
+    operation: Operation,
+    places: dict[str, int],
+    most_positional: int,
+    required_bits: int,
+    defaults: tuple[Any, ...],
+    sources: tuple[int, ...],
+    /,
+) -> object:
+    """`sources` index the parameters behind the arrays, options, scalars and stream of `run`."""
+
+def run_bound(binding: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+    """Does what the binding's function would."""
+
 def connect(
     describe_operation: Callable[..., Any],
     describe_type: Callable[..., Any],

@@ -6,7 +6,6 @@
 #include "arrays.h"
 #include "failure.h"
 #include "lru_cache.h"
-#include "operation.h"
 #include "signature.h"
 
 namespace aot {
@@ -17,26 +16,27 @@ constexpr size_t kCachedPlans = 4096;  // about 2 KB each
 auto& plans = *new LruCache<Prepared>(kCachedPlans);  // never destroyed: it holds Python objects
 uint64_t generation = 0;  // in every key, so that a plan begun before forget_plans is never found
 
+Ref as_tuple(PyObject* const* items, Py_ssize_t size) {
+  return make_tuple(size, [&](Py_ssize_t i) { return Ref::share(items[i]); });
+}
+
 class Call {
  public:
-  explicit Call(PyObject* const* arguments)
-      : operation_object_(arguments[0]),
-        array_tuple_(arguments[1]),
-        option_tuple_(arguments[2]),
-        scalar_tuple_(arguments[3]),
-        stream_argument_(arguments[4]),
-        operation_(Operation::of(arguments[0])) {
-    if (PyTuple_Size(array_tuple_) != static_cast<Py_ssize_t>(operation_.arrays.size()) ||
-        PyTuple_Size(option_tuple_) != operation_.options ||
-        PyTuple_Size(scalar_tuple_) != static_cast<Py_ssize_t>(operation_.scalars.size())) {
-      fail(Failure::kInternal, "the arguments do not line up with the operation's names");
-    }
-  }
+  Call(PyObject* operation, PyObject* const* values)
+      : operation_object_(operation),
+        operation_(Operation::of(operation)),
+        array_arguments_(values),
+        option_arguments_(array_arguments_ + operation_.arrays.size()),
+        scalar_arguments_(option_arguments_ + operation_.options),
+        stream_argument_(values[operation_.values()]) {}
 
   Ref run() {
     if (PyObject* delegate = open_arrays()) {
-      return Ref(PyObject_CallMethod(delegate, "run", "OOOOO", operation_object_, array_tuple_,
-                                     option_tuple_, scalar_tuple_, stream_argument_));
+      Ref arrays = as_tuple(array_arguments_, operation_.arrays.size());
+      Ref options = as_tuple(option_arguments_, operation_.options);
+      Ref scalars = as_tuple(scalar_arguments_, operation_.scalars.size());
+      return Ref(PyObject_CallMethod(delegate, "run", "OOOOO", operation_object_, arrays.get(),
+                                     options.get(), scalars.get(), stream_argument_));
     }
     read_arrays();
     read_scalars();
@@ -47,7 +47,7 @@ class Call {
     auto result = [&](size_t i) {
       size_t buffer = prepared->results[i];
       PyObject* made = allocated_[buffer].get();
-      return Ref::share(made ? made : item(array_tuple_, buffer));
+      return Ref::share(made ? made : array_arguments_[buffer]);
     };
     size_t count = prepared->results.size();
     return count == 1 ? result(0) : make_tuple(count, result);
@@ -69,7 +69,7 @@ class Call {
     }
     for (size_t i = 0; i < operation_.arrays.size(); ++i) {
       const auto& parameter = operation_.arrays[i];
-      PyObject* argument = item(array_tuple_, i);
+      PyObject* argument = array_arguments_[i];
       if (argument == Py_None) continue;
       const Producer& producer = producer_of(argument);
       if (parameter.may_be_number && producer.role == Producer::kNumber) continue;
@@ -117,7 +117,7 @@ class Call {
   void read_scalars() {
     for (size_t i = 0; i < operation_.scalars.size(); ++i) {
       const auto& parameter = operation_.scalars[i];
-      PyObject* argument = item(scalar_tuple_, i);
+      PyObject* argument = scalar_arguments_[i];
       if (argument == Py_None || (parameter.array >= 0 && present_ >> parameter.array & 1))
         continue;
       double value = PyFloat_CheckExact(argument) ? PyFloat_AsDouble(argument) : NAN;
@@ -139,8 +139,7 @@ class Call {
     signature.add(first().device);
     signature.add(uint64_t{present_} << 32 | present_scalars_);
     for_each_bit(present_, [&](int i) { signature.add_layout(arrays_[i].layout); });
-    for (Py_ssize_t i = 0; i < operation_.options; ++i)
-      signature.add_option(item(option_tuple_, i));
+    for (Py_ssize_t i = 0; i < operation_.options; ++i) signature.add_option(option_arguments_[i]);
     if (signature.is_complete()) {
       if (auto found = plans.find(signature.bytes())) return found;
     }
@@ -157,8 +156,9 @@ class Call {
         throw PythonError{};
       }
     });
+    Ref options = as_tuple(option_arguments_, operation_.options);
     Ref description(PyObject_CallFunction(hooks.prepare, "OOOIOi", operation_object_, layouts.get(),
-                                          option_tuple_, present_scalars_,
+                                          options.get(), present_scalars_,
                                           first().producer->framework, first().device));
     auto prepared = std::make_shared<const Prepared>(description.get(), first().device);
     if (signature.is_complete()) plans.insert(signature.bytes(), prepared);
@@ -209,8 +209,10 @@ class Call {
     return stream_object_.get();
   }
 
-  PyObject *operation_object_, *array_tuple_, *option_tuple_, *scalar_tuple_, *stream_argument_;
+  PyObject* operation_object_;
   const Operation& operation_;
+  PyObject *const *array_arguments_, *const *option_arguments_, *const *scalar_arguments_;
+  PyObject* stream_argument_;
   Handle stream_;
   Ref stream_object_;
   bool is_current_stream_ = true;
@@ -223,9 +225,25 @@ class Call {
 
 }  // namespace
 
-Ref run_call(PyObject* const* arguments) {
-  Call call(arguments);
+Ref run_call(PyObject* operation, PyObject* const* values) {
+  Call call(operation, values);
   return call.run();
+}
+
+Ref run_tuples(PyObject* const* arguments) {
+  const Operation& operation = Operation::of(arguments[0]);
+  PyObject *values[kMaxValues + 1], **next = values;
+  auto append = [&](PyObject* tuple, Py_ssize_t size) {
+    if (PyTuple_Size(tuple) != size) {
+      fail(Failure::kInternal, "the arguments do not line up with the operation's names");
+    }
+    for (Py_ssize_t i = 0; i < size; ++i) *next++ = item(tuple, i);
+  };
+  append(arguments[1], operation.arrays.size());
+  append(arguments[2], operation.options);
+  append(arguments[3], operation.scalars.size());
+  *next = arguments[4];
+  return run_call(arguments[0], values);
 }
 
 void forget_plans() {

@@ -72,6 +72,7 @@ Driver start_driver() {
   BIND(cuKernelGetFunction);
   BIND(cuFuncSetAttribute);
   BIND(cuTensorMapEncodeTiled);
+  BIND(cuTensorMapReplaceAddress);
   BIND(cuLaunchKernelEx);
   BIND(cuMemsetD8Async);
   BIND(cuMemcpyDtoDAsync_v2);

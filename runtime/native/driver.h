@@ -52,6 +52,7 @@ struct Driver {
                                    const uint64_t* dims, const uint64_t* strides,
                                    const uint32_t* box, const uint32_t* steps, int interleave,
                                    int swizzle, int l2_promotion, int fill);
+  Status (*cuTensorMapReplaceAddress)(TensorMap*, uint64_t base);
   Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**);
   Status (*cuMemsetD8Async)(uint64_t, unsigned char, size_t, Handle);
   Status (*cuMemcpyDtoDAsync_v2)(uint64_t, uint64_t, size_t, Handle);

@@ -20,6 +20,7 @@ class LruCache {
   size_t size() const { return index_.size(); }
 
   Pointer find(std::string_view key) {
+    if (!recent_.empty() && recent_.front().first == key) return recent_.front().second;
     auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
     recent_.splice(recent_.begin(), recent_, found->second);

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "arrays.h"
+#include "binding.h"
 #include "call.h"
 #include "failure.h"
 #include "kernels.h"
@@ -38,8 +39,19 @@ PyObject* exposed(PyObject*, PyObject* arguments) {
 PyObject* run(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return translating_errors([=] {
     if (count != 5 || !hooks.prepare) fail(Failure::kInternal, "use aot_attention._call.run");
-    return run_call(arguments);
+    return run_tuples(arguments);
   });
+}
+
+PyObject* run_with_binding(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return translating_errors([=] {
+    if (count != 3) fail(Failure::kInternal, "use aot_attention._binding.bound_natively");
+    return run_bound(arguments[0], arguments[1], arguments[2]);
+  });
+}
+
+PyCFunction as_method(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
 }
 
 Ref none() { return Ref::share(Py_None); }
@@ -126,13 +138,16 @@ Ref xla_handler(PyObject*) {
 
 using aot::describe_capsule;
 using aot::export_array;
+using aot::make_binding;
 using aot::retype_capsule;
 
 }  // namespace api
 
 #define EXPOSE(name) {#name, exposed<api::name>, METH_VARARGS, nullptr}
 PyMethodDef methods[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL, nullptr},
+    {"run", as_method(run), METH_FASTCALL, nullptr},
+    {"run_bound", as_method(run_with_binding), METH_FASTCALL, nullptr},
+    EXPOSE(make_binding),
     EXPOSE(connect),
     EXPOSE(forget_plans),
     EXPOSE(cached_plans),

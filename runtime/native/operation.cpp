@@ -5,14 +5,6 @@
 #include "failure.h"
 
 namespace aot {
-namespace {
-
-template <typename Visit>
-void for_each_item(PyObject* tuple, Visit visit) {
-  for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) visit(item(tuple, i));
-}
-
-}  // namespace
 
 const Operation& Operation::of(PyObject* operation) {
   static auto& operations = *new std::unordered_map<PyObject*, Operation>;
@@ -37,7 +29,7 @@ const Operation& Operation::of(PyObject* operation) {
     result.scalars.push_back({name, is_positive != 0, array});
   });
   if (result.arrays.empty() || result.arrays.size() > kMaxArrays ||
-      result.scalars.size() > kMaxScalars) {
+      static_cast<size_t>(result.options) > kMaxOptions || result.scalars.size() > kMaxScalars) {
     fail(Failure::kInternal, "an operation has no arrays, or too many parameters");
   }
   Py_INCREF(operation);

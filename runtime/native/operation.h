@@ -12,7 +12,8 @@ namespace aot {
 
 constexpr size_t kMaxArrays = 24;               // of one operation
 constexpr size_t kMaxBuffers = kMaxArrays + 8;  // with results that are not parameters
-constexpr size_t kMaxScalars = 16;
+constexpr size_t kMaxScalars = 16, kMaxOptions = 16;
+constexpr size_t kMaxValues = kMaxArrays + kMaxOptions + kMaxScalars;
 
 struct Operation {
   struct ArrayParameter {
@@ -30,6 +31,8 @@ struct Operation {
   std::vector<ArrayParameter> arrays;
   std::vector<ScalarParameter> scalars;
   Py_ssize_t options;
+
+  size_t values() const { return arrays.size() + options + scalars.size(); }
 
   // Described at first sight, and kept with the Python object for good.
   static const Operation& of(PyObject* operation);

@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <algorithm>
+
 #include "failure.h"
 
 namespace aot {
@@ -15,6 +17,15 @@ static_assert(sizeof(LaunchAttribute) == 72 && sizeof(LaunchConfig) == 56);
 // The driver's codes: uint8, uint16 and uint32; none, 32, 64 and 128 bytes.
 int type_code(uint32_t element_bytes) { return element_bytes / 2; }
 int swizzle_code(uint32_t bytes) { return bytes == 128 ? 3 : bytes / 32; }
+
+Status encode(const MapRecord& map, uint64_t base, TensorMap* encoded) {
+  static constexpr uint32_t kEveryElement[kMaxMapRank] = {1, 1, 1, 1, 1};
+  constexpr int kNoInterleave = 0, kL2Promotion128 = 2, kFillWithZeros = 0;
+  return driver().cuTensorMapEncodeTiled(
+      encoded, type_code(map.element_bytes), map.rank, base, map.dims, map.strides, map.box,
+      kEveryElement, kNoInterleave, swizzle_code(map.swizzle_bytes), kL2Promotion128,
+      kFillWithZeros);
+}
 
 }  // namespace
 
@@ -67,14 +78,8 @@ Program::Launch Program::read_launch(Reader& reader) const {
 void Program::run(const uint64_t* buffers, const float* scalars, Handle stream) const {
   ContextScope scope(device_);
   TensorMap maps[kMaxMaps];
+  if (map_count_) make_maps(buffers, maps);
   TensorMap* next = maps;
-  for (const auto& step : steps_) {
-    if (const Launch* launch = std::get_if<Launch>(&step)) {
-      encode_maps(*launch, buffers, next);
-      next += launch->maps.size();
-    }
-  }
-  next = maps;
   for (const auto& step : steps_) {
     if (const Launch* launch = std::get_if<Launch>(&step)) {
       enqueue(*launch, buffers, scalars, next, stream);
@@ -86,20 +91,34 @@ void Program::run(const uint64_t* buffers, const float* scalars, Handle stream) 
   }
 }
 
-void Program::encode_maps(const Launch& launch, const uint64_t* buffers, TensorMap* maps) {
-  static constexpr uint32_t kEveryElement[kMaxMapRank] = {1, 1, 1, 1, 1};
-  constexpr int kNoInterleave = 0, kL2Promotion128 = 2, kFillWithZeros = 0;
+void Program::make_maps(const uint64_t* buffers, TensorMap* maps) const {
+  const TensorMap* first = first_maps_.load();
+  if (first) std::copy_n(first, map_count_, maps);
+  TensorMap* next = maps;
+  for (const auto& step : steps_) {
+    if (const Launch* launch = std::get_if<Launch>(&step)) {
+      point_maps(*launch, buffers, first != nullptr, next);
+      next += launch->maps.size();
+    }
+  }
+  if (!first) {
+    TensorMap* kept = new TensorMap[map_count_];
+    std::copy_n(maps, map_count_, kept);
+    if (!first_maps_.compare_exchange_strong(first, kept)) delete[] kept;
+  }
+}
+
+void Program::point_maps(const Launch& launch, const uint64_t* buffers, bool is_encoded,
+                         TensorMap* maps) {
   for (const MapRecord& map : launch.maps) {
     TensorMap* encoded = maps++;
     if (!map.rank) {
       *encoded = {};
       continue;
     }
-    Status status = driver().cuTensorMapEncodeTiled(
-        encoded, type_code(map.element_bytes), map.rank,
-        buffers[map.buffer] + launch.cells[map.parameter], map.dims, map.strides, map.box,
-        kEveryElement, kNoInterleave, swizzle_code(map.swizzle_bytes), kL2Promotion128,
-        kFillWithZeros);
+    uint64_t base = buffers[map.buffer] + launch.cells[map.parameter];
+    Status status =
+        is_encoded ? driver().cuTensorMapReplaceAddress(encoded, base) : encode(map, base, encoded);
     if (status) {
       fail_in_driver(status, "encode tensor map " + std::to_string(map.parameter) + " of " +
                                  launch.function.name);

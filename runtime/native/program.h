@@ -7,6 +7,7 @@
 // A cell holds the parameter's value or, for an address or a map, its offset in the buffer.
 #pragma once
 
+#include <atomic>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -53,10 +54,11 @@ struct MapRecord {
   uint64_t strides[kMaxMapRank - 1];
 };
 
-// A plan with its kernels loaded on one device. Immutable, so threads may share it.
+// A plan with its kernels loaded on one device. Threads may share it.
 class Program {
  public:
   Program(std::string_view encoded, int device);
+  ~Program() { delete[] first_maps_.load(); }
 
   uint32_t buffers() const { return header_.buffers; }
   uint32_t scalars() const { return header_.scalars; }
@@ -74,7 +76,9 @@ class Program {
   };
 
   Launch read_launch(Reader& reader) const;
-  static void encode_maps(const Launch& launch, const uint64_t* buffers, TensorMap* maps);
+  void make_maps(const uint64_t* buffers, TensorMap* maps) const;
+  static void point_maps(const Launch& launch, const uint64_t* buffers, bool is_encoded,
+                         TensorMap* maps);
   static void enqueue(const Launch& launch, const uint64_t* buffers, const float* scalars,
                       TensorMap* maps, Handle stream);
 
@@ -82,6 +86,8 @@ class Program {
   Header header_;
   size_t map_count_ = 0;
   std::vector<std::variant<Launch, ClearRecord>> steps_;
+  // Those of the first run. Giving one a new address takes 15 ns, and encoding it 82.
+  mutable std::atomic<const TensorMap*> first_maps_ = nullptr;
 };
 
 }  // namespace aot

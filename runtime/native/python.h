@@ -58,6 +58,11 @@ inline PyObject* item(PyObject* tuple, Py_ssize_t index) {
   return borrowed;
 }
 
+template <typename Visit>
+void for_each_item(PyObject* tuple, Visit visit) {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) visit(item(tuple, i));
+}
+
 inline uint64_t as_unsigned(PyObject* number) {
   uint64_t value = PyLong_AsUnsignedLongLong(number);
   if (value == UINT64_MAX && PyErr_Occurred()) throw PythonError{};

@@ -3,13 +3,13 @@
 import ctypes
 import sys
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from aot_attention import DeviceArray, _call, _native
+from aot_attention import DeviceArray, _binding, _call, _native
 from aot_attention._dtypes import PACKED, dtype_name
 from aot_attention._frameworks import Interceptor, describe_type
 from ptx_emulator.host_compiler import build_library
@@ -86,7 +86,13 @@ def torch_on_stand_in(driver):
             mappings.clear()
         return tuple(map(tensor, results)) if isinstance(results, tuple) else tensor(results)
 
+    def run_bound(binding, args, kwargs):
+        redirected = Interceptor()
+        redirected.intercept = partial(run, stream=kwargs.get("stream"))
+        return _native.run_bound(binding, args, {**kwargs, "stream": redirected})
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_binding, "run_bound", run_bound))
         for name, module in list(sys.modules.items()):
             if name.startswith("aot_attention._api.") and hasattr(module, "run"):
                 stack.enter_context(mock.patch.object(module, "run", run))

@@ -37,8 +37,8 @@ def test_tensor_maps_follow_the_arrays(probe, driver, rank, element_bytes, swizz
         seen = driver.launches[-1].arguments["map"]
         wanted = (x._address - 256, f"u{8 * element_bytes}", dims, strides, box, swizzle, False)
         assert bytes(seen) == bytes(type(seen)(*wanted, is_large=rank > 1))
-    promotions = {c.arguments[10] for c in driver.calls if c.name == "cuTensorMapEncodeTiled"}
-    assert (promotions, len(probe.planned)) == ({2}, 1)
+    promotions = [c.arguments[10] for c in driver.calls if c.name == "cuTensorMapEncodeTiled"]
+    assert (promotions, len(probe.planned)) == ([2], 1)
 
 
 def test_only_a_kernel_that_waits_is_launched_early(probe, driver):

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from .._binding import bound_natively
 from .._call import run
 from .._planning.append import APPEND_KV
 from .types import Array, Stream
 
 
+@bound_natively
 def append_kv(
     k: Array,
     v: Array,

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from .._binding import bound_natively
 from .._call import run
 from .._planning.decode import ATTENTION_WITH_KVCACHE
 from .types import Align, Array, Stream, Window
 
 
+@bound_natively
 def attention_with_kvcache(
     q: Array,
     k_cache: Array,

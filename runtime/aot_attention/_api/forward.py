@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from .._binding import bound_natively
 from .._call import run
 from .._planning.forward import ATTENTION, ATTENTION_VARLEN
 from .types import Align, Array, Stream, Window
 
 
+@bound_natively
 def attention(
     q: Array,
     k: Array,
@@ -49,6 +51,7 @@ def attention(
     )  # fmt: skip
 
 
+@bound_natively
 def attention_varlen(
     q: Array,
     k: Array,

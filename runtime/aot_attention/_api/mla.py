@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from .._binding import bound_natively
 from .._call import run
 from .._planning.mla import MLA_DECODE
 from .types import Array, Stream
 
 
+@bound_natively
 def mla_decode(
     q_latent: Array,
     q_rope: Array,

@@ -5,6 +5,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -117,6 +118,18 @@ def encode_tensor_map(
     except ValueError as error:
         raise Refusal(Status.INVALID_VALUE, str(error)) from error
     ctypes.memmove(out, encoded, len(encoded))
+
+
+@entry("cuTensorMapReplaceAddress", since=12000)
+def replace_map_address(d: Driver, place: int, address: int) -> None:
+    require(place % 64 == 0, "the tensor map is not aligned to 64 bytes")
+    try:
+        encoded = bytes(
+            replace(TensorMap.from_bytes(ctypes.string_at(place, 128)), address=address)
+        )
+    except ValueError as error:
+        raise Refusal(Status.INVALID_VALUE, str(error)) from error
+    ctypes.memmove(place, encoded, len(encoded))
 
 
 @entry("cuLaunchKernel")
