@@ -14,23 +14,23 @@ constexpr size_t kCachedCalls = 4096;
 constexpr uint32_t kMaxSlots = 64;
 
 struct DecodedCall {
+  CallHeader header;
   std::vector<BufferRecord> buffers;
   std::vector<float> scalars;
   Program program;
-};
 
-DecodedCall decode(std::string_view encoded, int device) {
-  Reader reader(encoded);
-  CallHeader header = reader.one<CallHeader>();
-  DecodedCall call{reader.many<BufferRecord>(header.buffers), reader.many<float>(header.scalars),
-                   Program(reader.rest(), device)};
-  require(call.program.buffers() <= kMaxSlots && call.program.scalars() <= header.scalars,
-          "does not fit its call");
-  for (const BufferRecord& buffer : call.buffers) {
-    require(buffer.slot < call.program.buffers(), "lacks a buffer of its call");
+  DecodedCall(Reader reader, int device)
+      : header(reader.one<CallHeader>()),
+        buffers(reader.many<BufferRecord>(header.buffers)),
+        scalars(reader.many<float>(header.scalars)),
+        program(reader.rest(), device) {
+    require(program.buffers() <= kMaxSlots && program.scalars() <= header.scalars,
+            "does not fit its call");
+    for (const BufferRecord& buffer : buffers) {
+      require(buffer.slot < program.buffers(), "lacks a buffer of its call");
+    }
   }
-  return call;
-}
+};
 
 std::shared_ptr<const DecodedCall> find_call(std::string_view encoded, int device) {
   static std::mutex mutex;
@@ -40,7 +40,7 @@ std::shared_ptr<const DecodedCall> find_call(std::string_view encoded, int devic
     std::lock_guard lock(mutex);
     if (auto found = calls.find(key)) return found;
   }
-  auto call = std::make_shared<const DecodedCall>(decode(encoded, device));
+  auto call = std::make_shared<const DecodedCall>(Reader(encoded), device);
   std::lock_guard lock(mutex);
   calls.insert(key, call);
   return call;
