@@ -16,6 +16,13 @@ def ok(result):
     return result[-1]
 
 
+def keys_by_piece(call):
+    """Zero queries make a piece's LSE the log of its number of keys."""
+    start = call.plan._steps[0].arguments["partial_lses"].offset
+    lses = call.kwargs["workspace"].numpy()[start:].view(np.float32)
+    return np.rint(np.exp(lses[~np.isnan(lses)]))
+
+
 @pytest.mark.parametrize("multiprocessors", [1, 2, 7, 132])
 @pytest.mark.parametrize("num_splits", [None, 3])
 def test_many_requests_of_any_length(arch, rng, multiprocessors, num_splits):
@@ -30,16 +37,23 @@ def test_one_request_in_many_pieces(arch, rng, num_splits):
 
 
 def test_one_long_request_among_short_ones_is_shared_evenly(arch, rng):
-    """Zero queries make a piece's LSE the log of its number of keys."""
     (q, k, v), where = Batch((20, 16000, 20, 20), heads=1, dim=8).draw(rng)
     with _driver.override(multiprocessors=8):
         call = Prepared(FUNCTION, np.zeros_like(q), k, v, **where)
         call.run()
-    start = call.plan._steps[0].arguments["partial_lses"].offset
-    lses = call.kwargs["workspace"].numpy()[start:].view(np.float32)
-    keys = np.rint(np.exp(lses[~np.isnan(lses)]))
+    keys = keys_by_piece(call)
     assert keys.sum() == 16000
     assert keys.max() <= 1.1 * 16000 / 8
+
+
+def test_requests_of_one_length_are_cut_equally(arch, rng):
+    """Free cuts would give some of the 13 parts a second piece, and save none a whole block."""
+    (q, k, v), _ = Batch((1024,) * 3, heads=1, dim=8, spare=0).draw(rng)
+    with _driver.override(multiprocessors=13):
+        check(FUNCTION, q, k, v)
+        call = Prepared(FUNCTION, np.zeros_like(q), k, v)
+        call.run()
+    assert keys_by_piece(call).tolist() == [256] * 12
 
 
 def test_the_workspace_does_not_grow_with_the_batch_or_the_cache(arch):

@@ -70,6 +70,17 @@ def test_long_fp8_sums_are_rescaled_as_the_maximum_moves(arch, rng, dim, options
 
 @hopper
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("level", [-24, -12, 12])
+def test_fp8_scores_of_one_sign_or_both(arch, rng, dim, level):
+    """The quick look for a new maximum compares scores as integers."""
+    q, k, v = Heads(dim=dim, dtype=FP8).batched(rng, 20, 520)
+    q[..., 0] = 8
+    k[0, :, 0, 0] = (level + np.linspace(16, 0, 520)) * dim**0.5 / 8
+    check("attention", q, k, v)
+
+
+@hopper
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.gpu
 def test_fp8_sums_of_128k_keys_keep_their_bits(arch, rng, dim, causal):

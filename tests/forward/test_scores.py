@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from checking import assert_close, check, normal
+from checking import assert_close, check, normal, run
 from device_views import padded, shifted, stepped, transposed
 
 from .operands import Heads, factors, slopes
@@ -66,6 +66,30 @@ def test_a_maximum_that_creeps_jumps_or_falls(arch, rng, dtype):
     q[0, :, 0, 0] = np.linspace(-8, 8, 32)
     k[0, :, 0, 0] = np.arange(520) / 32 + 100 * (np.arange(520) >= 515)
     check("attention", q, k, v)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("peaks", [[250], [3, 200], list(range(100, 400))], ids=len)
+def test_scores_far_above_all_before_them(arch, rng, dtype, dim, peaks):
+    """By row, the rise goes from none, past the largest float16 weight, to float32 overflow."""
+    q, k, v = Heads(dim=dim, dtype=dtype).batched(rng, 48, 520)
+    q[0, :, 0, 0] = np.concatenate([np.linspace(0, 16, 32), np.linspace(-100, 200, 16)])
+    k[0, :, 0, 0] = 0
+    k[0, peaks, 0, 0] = dim**0.5
+    check("attention", q, k, v)
+
+
+@pytest.mark.parametrize("higher", [slice(100), slice(300, None)], ids=str)
+def test_a_huge_maximum_rises_by_its_last_bit(arch, rng, higher):
+    """Scores are 2^24 or 2 more, which weighs 2^16.1 times as much: too much for float16."""
+    q, k, v = Heads(dtype="float16").batched(rng, 20, 400)
+    q[:], k[:] = 0, 0
+    q[..., :2], k[..., 0] = (4096, 1), 4096
+    k[0, higher, 0, 1] = 2
+    out, _, _ = run("attention", q, k, v, scale=5.58)
+    mean = v[:, higher].astype(np.float64).mean(axis=1, keepdims=True)
+    assert_close(out, np.broadcast_to(mean, out.shape), q.dtype)
 
 
 @pytest.mark.parametrize("kind", ["bool", "bfloat16", "float32"])

@@ -28,6 +28,13 @@ def test_any_number_of_pieces_is_merged(arch, rng, multiprocessors):
     assert result.kernels[-1].family == "mla_combine"
 
 
+@pytest.mark.parametrize("multiprocessors", [4, 7, 13])
+def test_requests_of_one_length_in_equal_pieces(arch, rng, multiprocessors):
+    with _driver.override(multiprocessors=multiprocessors):
+        result = Batch.random(rng, [1500] * 2, heads=3).check(cache_seqlens=None)
+    assert result.kernels[-1].family == "mla_combine"
+
+
 def test_many_short_requests_on_few_multiprocessors(small_gpu, rng):
     Batch.random(rng, [0, 1, 70, 0, 0, 5] * 6, heads=2).check()
 
