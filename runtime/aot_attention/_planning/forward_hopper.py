@@ -23,6 +23,9 @@ from .tiling import Tiling, plan_tiling
 
 _WIDEST_SPAN = 128  # bytes of a swizzled row; a box must also start on a multiple of it
 _CACHED_SHARE = 0.5  # of L2, for keys and values
+# A longer tail is better balanced, but has all its heads live at once. If they overflow an H100's
+# L2, that loses up to this much of a round.
+_UNCACHED_TAIL_COST = 0.25
 
 
 class _Wanted(NamedTuple):
@@ -142,16 +145,22 @@ def _order(
     """kernels/common/ordering.py explains the pairs and the tail."""
     tiles = ceil_div(problem.q.shape[1], tiling.tile_tokens)
     sets = problem.q.shape[0] * tiling.head_sets
+    key_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.k.item_bytes
+    cached_keys = int(builder.device.l2_bytes * _CACHED_SHARE) // key_bytes
     rounds = paired = tail = 0
     if problem.lengths is None and problem.mask.is_bounded:
-        rounds = max(sets // 2 * tiles // grid - 1, 0)
+        rounds, spare_pairs = divmod(sets // 2 * tiles, grid)
+        # In rounds, with a step's time for each tile's start: how far the longest tile sticks out.
+        idle = (tiles + 1) / (tiles + 3) - spare_pairs / grid
+        tail_heads = 2 * (spare_pairs + grid) / tiles * problem.k.shape[2] / tiling.head_sets
+        if idle > _UNCACHED_TAIL_COST or tail_heads * problem.k.shape[1] <= cached_keys:
+            rounds = max(rounds - 1, 0)
         paired = rounds * grid // tiles * 2
         tail = sets - paired
-    key_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.k.item_bytes
     return {
         "sequence_tiles": tiles,
         "paired_rounds": rounds,
         "paired_sets": paired,
         "tail_sets": tail,
-        "cached_keys": int(builder.device.l2_bytes * _CACHED_SHARE) // key_bytes,
+        "cached_keys": cached_keys,
     }
