@@ -112,9 +112,7 @@ def _produce(config: Constexpr, p: Parameters, shared: Shared, tile: Tile, warp:
 @cute.jit
 def _prefetch_keys(config: Constexpr, p: Parameters, tile: Tile, piece: Piece, warp: Int32) -> None:
     """Keeps memory busy through the end of the kernel before. L2 still sees all that it writes."""
-    # Prefetching all of a short piece only delays its loads.
-    worthwhile = ptx.minimum(ptx.maximum(piece.blocks >> 1, config.producers), piece.blocks)
-    end = ptx.minimum(worthwhile, p.prefetched_blocks)
+    end = ptx.minimum(piece.blocks, p.prefetched_blocks)
     for index in cutlass.range(warp, end, config.producers, unroll=1):
         keys = visible_keys(p, piece.request)
         key = keys.origin + (piece.first_block + index) * config.block_keys

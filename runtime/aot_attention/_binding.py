@@ -22,7 +22,7 @@ class _Marker(Interceptor):
     def __init__(self, index: int) -> None:
         self.index = index
 
-    def intercept(self, operation: Operation, *groups: Any) -> Any:  # type: ignore[override]
+    def intercept(self, operation: Operation, *groups: Any) -> Any:
         return operation, tuple(value.index for group in (*groups, [self]) for value in group)
 
 
