@@ -33,9 +33,10 @@ WORK: Group = {
     "head_sets": "i32",  # kv_heads * splits
     "splits": "i32",  # of a GQA group; their dK and dV are then summed by another kernel
     "set_heads": "i32",
-    # A section's sets are taken together, tile by tile. The sets after bulk_sets are one section.
+    # A section's sets take turns, a run of tiles each. The sets after bulk_sets are one section.
     "section_sets": "i32",
     "bulk_sets": "i32",
+    "run_tiles": "i32",
     "cached_rows": "i32",  # with a table, the queries that a section may hold
     "deterministic": "i32",
     **bands.RECORDS,
@@ -123,11 +124,13 @@ def _uniform_work(sizes: Sizes, p: Parameters, item: Int32) -> Work:
     first_set = ptx.divide(item, p.section_sets * tiles)[0] * p.section_sets
     first_set = ptx.minimum(first_set, p.bulk_sets)
     width = select(first_set < p.bulk_sets, p.section_sets, sets - p.bulk_sets)
-    tile, head_set = ptx.divide(item - first_set * tiles, width)
+    turn, rank = ptx.divide(item - first_set * tiles, width * p.run_tiles)
+    first_tile = turn * p.run_tiles
+    head_set, tile = ptx.divide(rank, ptx.clamp(tiles - first_tile, 1, p.run_tiles))
     batch, head_set = ptx.divide(first_set + head_set, p.head_sets)
     zero = Int32(0)
     exchanged = Sequence(batch, zero, p.key_rows, p.key_rows, batch, zero, p.query_rows)
-    return Work(tile < tiles, exchanged, tile, head_set)
+    return Work(item < sets * tiles, exchanged, first_tile + tile, head_set)
 
 
 def _listed_work(sizes: Sizes, p: Parameters, item: Int32, record: Int32) -> tuple[Work, Int32]:

@@ -129,6 +129,16 @@ def test_every_head_dim_fits_99_kib(arch, rng, dim):
     assert result.main_kernel.shared_bytes <= 99 * 1024
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("keys", [380, 500])
+def test_head_sets_take_turns_in_runs_of_tiles(arch, rng, keys, deterministic):
+    """Groups of two heads come in runs of three tiles, of which the last may be short."""
+    operands = Heads(6, 3).batched(rng, 150, keys)
+    with _driver.override(multiprocessors=4):
+        result = check(*operands, causal=True, deterministic=deterministic)
+    assert not any(name.startswith("backward_total") for name in result.plan.kernels)
+
+
 def test_a_group_is_split_only_when_tiles_are_few(arch, rng):
     operands = Heads(4, 1).batched(rng, 40, 140)
     for multiprocessors, totals in ((1, 0), (2, 2), (100, 2)):

@@ -11,9 +11,12 @@ from .tiling import allocate_table, count_tiles, length_arguments
 _CACHED_SHARE = 0.5  # of L2, for Q, dO and the sums of dQ
 _LEAST_WAVES = 2  # with fewer, the longest tile of a causal mask outlasts all the others
 # In a fixed order, a set's tiles should start far enough apart that each finds the sums of the one
-# before it complete. On an H200 at head dim 64, 1, 4 and 16 sets cost 174%, 10% and 1% more than a
-# free order, in which 1 to 4 sets are equally fast.
-_SECTION_SETS, _ORDERED_SECTION_SETS = 1, 16
+# before it complete, and yet in L2. On an H100, 2 sets cost 49% more than 16 at head dim 64, and 16
+# cost 44% more than 4 at 16k tokens.
+_LEAST_ORDERED_SETS, _MOST_ORDERED_SETS = 4, 16
+# Tiles of several heads end rarely, so those that follow start too far apart to share L2 unless
+# they come from one set. On an H100, runs of 8 gain 23% with 4 heads, and lose 1% with one.
+_LONGEST_RUN = 8
 
 
 def packs_keys(problem: Problem) -> bool:
@@ -57,12 +60,14 @@ def plan_order(
             f"the call has {most_tiles * head_sets} tiles; divide it into calls of under 2^30"
         )
     grid = min(most_tiles * head_sets, device.multiprocessors)
+    row_bytes = max(set_heads, 1) * (6 * dim + 2 * problem.v.shape[3])
+    cached_rows = int(device.l2_bytes * _CACHED_SHARE) // row_bytes
 
     # The last section is wide enough for its short tiles to fill in behind its long ones.
     sets = max(batch, 1) * head_sets
-    section = min(_ORDERED_SECTION_SETS if deterministic else _SECTION_SETS, sets)
+    ordered = max(cached_rows // max(problem.q.shape[1], 1), _LEAST_ORDERED_SETS)
+    section = min(ordered, _MOST_ORDERED_SETS, sets) if deterministic else 1
     last = ceil_div(_LEAST_WAVES * grid, tiles) if problem.mask.is_bounded else 1
-    row_bytes = max(set_heads, 1) * (6 * dim + 2 * problem.v.shape[3])
     arguments: dict[str, Argument] = {
         "sequence_table": 0,
         "records": records,
@@ -72,7 +77,8 @@ def plan_order(
         "set_heads": set_heads,
         "section_sets": section,
         "bulk_sets": max(sets - last, 0) // section * section,
-        "cached_rows": int(device.l2_bytes * _CACHED_SHARE) // row_bytes,
+        "run_tiles": min(max(2 * set_heads - 1, 1), _LONGEST_RUN),
+        "cached_rows": cached_rows,
     }
     if problem.lengths is not None:
         arguments["sequence_table"] = allocate_table(builder, records)

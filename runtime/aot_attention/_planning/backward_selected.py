@@ -67,6 +67,7 @@ def _plan_launches(selection: Selection, builder: PlanBuilder, backward: Backwar
             "query_rows": problem.q.shape[1],
             "set_heads": min(problem.group, 1),
             "bulk_sets": 0,  # so that every head's first block starts at once
+            "run_tiles": 1,
             **({"sequence_blocks": 0} if problem.is_packed else {}),
         }
         launch_tiles(builder, backward, kernel, (blocks, splits), bands.arguments | order | own)
