@@ -82,12 +82,12 @@ def test_scores_far_above_all_before_them(arch, rng, dtype, dim, peaks):
 
 @pytest.mark.parametrize("higher", [slice(100), slice(300, None)], ids=str)
 def test_a_huge_maximum_rises_by_its_last_bit(arch, rng, higher):
-    """Scores are 2^24 or 2 more, which weighs 2^16.1 times as much: too much for float16."""
+    """Scores are 2^24 or 2 more: twice the headroom, but 2^24 + headroom rounds up to that."""
     q, k, v = Heads(dtype="float16").batched(rng, 20, 400)
     q[:], k[:] = 0, 0
     q[..., :2], k[..., 0] = (4096, 1), 4096
     k[0, higher, 0, 1] = 2
-    out, _, _ = run("attention", q, k, v, scale=5.58)
+    out, _, _ = run("attention", q, k, v, scale=5.5)
     mean = v[:, higher].astype(np.float64).mean(axis=1, keepdims=True)
     assert_close(out, np.broadcast_to(mean, out.shape), q.dtype)
 
