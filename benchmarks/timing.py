@@ -1,5 +1,6 @@
 """Times CUDA graphs. Everything here runs on the current stream, which must not be the default."""
 
+import gc
 import math
 import random
 import statistics
@@ -26,10 +27,12 @@ FULL, QUICK = Method(9, 0.05, 1.5), Method(3, 0.01, 0.4)
 def capture(work: Callable[[], T]) -> tuple[CUDAGraph, T]:
     # Not torch.cuda.graph, which empties the allocator's cache each time.
     graph = CUDAGraph()
+    gc.disable()  # collecting an earlier graph would break the capture
     graph.capture_begin()
     try:
         result = work()
     finally:
+        gc.enable()
         graph.capture_end()
     return graph, result
 

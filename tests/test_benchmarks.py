@@ -1,12 +1,14 @@
 """The benchmark's cases, arguments, check and arithmetic, on the CPU."""
 
+import gc
+
 import pytest
 
 from aot_attention import reference
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import contenders, inputs, measure, report, suite  # noqa: E402
+from benchmarks import contenders, inputs, measure, report, suite, timing  # noqa: E402
 
 RAGGED = [{"b": 1, "sq": 1, "sk": 70}, {"b": 2, "sq": 1, "sk": 9}]
 SMALL = {
@@ -73,3 +75,22 @@ def test_a_contender_that_is_wrong_or_refuses_is_excused(monkeypatch):
     with row.excusing("FA3"):
         raise RuntimeError("no bias\nand a long story")
     assert (row.excuses, row.wrong) == ({"ours": "it is off", "FA3": "no bias"}, {"ours"})
+
+
+@pytest.mark.gpu
+def test_a_dead_graph_is_not_collected_during_a_capture():
+    x = torch.zeros(4, device="cuda")
+
+    def work():
+        garbage = [[] for _ in range(200_000)]  # enough to start every kind of collection
+        return x + len(garbage)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        gc.collect()
+        cycle = [timing.capture(lambda: x + 1)]
+        cycle.append(cycle)
+        del cycle
+        graph, out = timing.capture(work)
+        graph.replay()
+        assert out.tolist() == [200_000] * 4
+    assert gc.isenabled()
