@@ -28,6 +28,7 @@ class Config:
     fp8_cache: bool = False  # FP8 keys and values under a 16-bit query
     stages: int = 2
     query_stages: int = 2
+    untransposed_stages: int = 2  # FP8: of V as it is loaded
     take_turns: bool = True  # whether consumers issue their products in a fixed order
     early_keys: int = 16  # 16-bit: weighed while the previous block's PV still runs
 
@@ -45,6 +46,7 @@ class Config:
                 0 < self.early_keys <= self.tile_keys and self.early_keys % 4 == 0
             ),
             "stages must be at least 2": self.stages >= 2,
+            "untransposed_stages must be at least 1": self.untransposed_stages >= 1,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),
             "fp8_cache needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
         }
@@ -96,7 +98,7 @@ class Shared(Arena):
         if config.fp8_cache:
             wanted["k_loaded"] = (SharedTile(keys, config.head_dim), 1, 1, converted)
         if config.converts:
-            stages = 1 if config.fp8_cache else config.stages
+            stages = 1 if config.fp8_cache else config.untransposed_stages
             wanted["v_loaded"] = (SharedTile(keys, config.value_dim), stages, 1, converted)
         if config.modifiers:  # a float32 bias takes both stages at once
             wanted["bias"] = (SharedTile(config.tile_rows, -(-keys // 64) * 128), 2, 1, warps)

@@ -4,7 +4,7 @@ In the producer warpgroup, warp 0 chooses tiles and loads Q, warp 1 loads K, V a
 warps 2 and 3 convert. Each consumer owns 64 rows of the tile. It runs one block's softmax while the
 tensor cores multiply the previous block's weights by V, and stores a tile while they score the next
 tile's first block. Consumers take turns to issue products, so the tensor cores never run dry.
-FP8 has no registers for those overlaps, and relies on the other consumers to fill its waits.
+FP8 has too few registers for those overlaps, and relies on the other consumers to fill its waits.
 
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
