@@ -66,6 +66,17 @@ def test_wrong_used_lengths_are_clamped(arch, rng):
     check("attention", *Heads().batched(rng, 20, 30, batch=3), causal=True, **used)
 
 
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(("heads", "multiprocessors"), [(6, 6), (7, 5), (10, 8)])
+def test_the_causal_tail_is_a_round_shorter_when_l2_is_small(arch, rng, heads, multiprocessors):
+    operands, rounds = Heads(heads, heads, 128).batched(rng, 300, 300), []
+    for l2_bytes in (2**26, 2**16):
+        with _driver.override(multiprocessors=multiprocessors, l2_bytes=l2_bytes):
+            plan = check("attention", *operands, causal=True).plan
+        rounds.append(plan._steps[0].arguments["paired_rounds"])
+    assert rounds == [0, 1]
+
+
 @pytest.mark.parametrize("options", [{"causal": True}, {}])
 def test_one_block_works_through_every_tile(arch, rng, options):
     with _driver.override(multiprocessors=1):
