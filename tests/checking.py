@@ -10,6 +10,7 @@ The rule: an output's error may be twice the largest error of plain attention in
 (three times with softcap), plus one rounding step. That baseline rounds its scores, weights and
 output; for an FP8 query it is bfloat16 with weights of e4m3's precision. It never overflows or
 underflows, which would only loosen the rule.
+In float32 the error may be 1e-5 of the largest output.
 """
 
 import math
@@ -39,6 +40,7 @@ _GUARD_BYTES, _GUARD = 512, 0x5A
 # (absolute, relative). The LSE is float32 throughout, but the hardware's tanh has 11 bits, and
 # its FP8 products are summed with about 14.
 _LSE_TOLERANCE, _COARSE_LSE_TOLERANCE = (5e-4, 1e-5), (4e-3, 1e-3)
+_FLOAT32_ERROR = 1e-5
 
 
 class Result(NamedTuple):
@@ -146,12 +148,23 @@ def judge(result, name, *args, **kwargs):
     expected, expected_lse = function(*args, **kwargs)
     assert np.isfinite(expected).all(), "the test's own inputs give no finite result"
     dtype, capped = output_dtype(args[0]), kwargs.get("softcap") is not None
-    baseline = _plain_attention(function, args, kwargs)
-    allowance = (3 if capped else 2) * np.abs(baseline - expected).max(initial=0)
+    if dtype == np.float32:
+        allowance = float32_allowance(expected)
+    else:
+        baseline = _plain_attention(function, args, kwargs)
+        allowance = (3 if capped else 2) * np.abs(baseline - expected).max(initial=0)
     assert_close(result.out, expected, dtype, allowance)
-    if result.lse is not None:
+    if result.lse is not None and dtype == np.float32:
+        sizes = np.where(np.isfinite(expected_lse), np.maximum(np.abs(expected_lse), 1), 0)
+        _compare("LSE", result.lse, expected_lse, _FLOAT32_ERROR * sizes)
+    elif result.lse is not None:
         coarse = capped or args[0].dtype == FP8
         assert_lse_close(result.lse, expected_lse, coarse=coarse)
+
+
+def float32_allowance(expected):
+    """For a float32 result or gradient. A product in TF32 is 50 times as far off."""
+    return _FLOAT32_ERROR * np.abs(expected).max(initial=0)
 
 
 def assert_close(actual, expected, dtype, allowance=0.0):

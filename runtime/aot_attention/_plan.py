@@ -16,6 +16,7 @@ ITEM_BYTES = {
     "bfloat16": 2,
     "float32": 4,
     "int32": 4,
+    "uint32": 4,
     "int64": 8,
 }
 

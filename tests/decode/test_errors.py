@@ -52,8 +52,8 @@ _INVALID = [
 ]
 _UNSUPPORTED = [
     ({"num_splits": 257}, "at most 256"),
-    ({"q": array(2, 1, 4, 64, dtype="float32")}, "cast it"),
-    ({"q": array(2, 1, 4, 264), **caches(array(2, 100, 2, 264))}, "1 to 256"),
+    ({"q": array(2, 1, 4, 64, dtype="float64")}, "cast it"),
+    ({"q": array(2, 1, 4, 520), **caches(array(2, 100, 2, 520))}, "1 to 512"),
     ({"q": array(2, 1, 4, 60), **caches(array(2, 100, 2, 60))}, "k_cache .* never copied"),
     ({"q": array(2, 1, 4, 72), **caches(array(2, 100, 2, 72, dtype=FP8))}, "multiples of 16 bytes"),
     ({"k_cache": shifted(_HOST_CACHE)}, "k_cache .* never copied"),

@@ -45,6 +45,17 @@ PAGED = {**PACKED, **both(array(9, 16, 2, 64)), "page_table": integers(2, 3)}
 CACHE = np.zeros((9, 16, 2, 64), np.float16)
 
 INVALID_OPTIONS = [
+    ({"chunk": 0}, "chunk must be None or at least 1"),
+    ({"chunk": 2.5}, "chunk must be an integer"),
+    ({"key_ranges": integers(5, 1)}, "last axis must be 2 long"),
+    ({"key_ranges": integers(4, 2)}, "key_ranges has shape .* does not broadcast"),
+    ({"key_ranges": array(5, 2, dtype="int64")}, "key_ranges must be int32"),
+    *(({"dropout": p}, "dropout must be a number from 0") for p in (-0.1, 1, np.nan, None, "0")),
+    ({"dropout": 0.1}, "needs a seed"),
+    ({"dropout": 0.1, "seed": -1}, "seed must fit in uint64"),
+    ({"dropout": 0.1, "seed": 0.5}, "seed must be an integer"),
+    ({"dropout": 0.1, "seed": integers(1)}, r"seed must have shape \(2,\)"),
+    ({"dropout": 0.1, "seed": array(2, dtype="int64")}, "seed must be uint32 or int32"),
     ({"causal": "yes"}, "causal must be True or False"),
     ({"causal": None}, "causal must be True or False"),
     ({"align": "top-left"}, "align must be 'bottom_right' or 'top_left'"),
@@ -109,11 +120,11 @@ INVALID_PACKED = [
     ({**PAGED, "page_table": array(2, 3, dtype="int64")}, "page_table must be int32"),
 ]
 UNSUPPORTED = [
-    (attention, all_three(floats(1, 5, 4, 64)), "q is float32: cast it to float16"),
+    (attention, all_three(array(1, 5, 4, 64, dtype="float64")), "q is float64: cast it"),
     (attention, all_three(array(1, 5, 4, 64, dtype="float8_e5m2")), "float8_e4m3fn"),
-    (attention, all_three(array(1, 5, 4, 264)), "head dim of 264; 1 to 256"),
-    (attention, all_three(array(1, 5, 4, 0)), "head dim of 0; 1 to 256"),
-    (attention, {**BATCHED, "v": array(2, 7, 2, 512)}, "v has a head dim of 512"),
+    (attention, all_three(array(1, 5, 4, 520)), "head dim of 520; 1 to 512"),
+    (attention, all_three(array(1, 5, 4, 0)), "head dim of 0; 1 to 512"),
+    (attention, {**BATCHED, "v": array(2, 7, 2, 576)}, "v has a head dim of 576"),
     (attention, all_three(array(1, 2**30, 1, 64)), r"under 2\^30"),
     (attention_varlen, {**PACKED, "num_splits": 257}, "num_splits is 257; at most 256"),
     (attention_varlen, {**PAGED, "k": shifted(CACHE)}, "k .* is a cache, which is never copied"),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, ge
 
 from .._launch.binding import Adjust, Binding, Finish, Spread, binding_of
 from .._plan import Call, Operation, Plan
-from .kinds import ArrayKind, Hint, Integer, Reads, Real, Scratch, Updates, Writes
+from .kinds import ArrayKind, Fixed, Hint, Integer, Reads, Real, Scratch, Updates, Writes
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -85,7 +85,7 @@ def _read_marks(function: Callable[..., Any]) -> dict[str, list[Any]]:
         if name == "stream":
             continue
         parts = list(_parts(parameter.annotation))
-        marks[name] = [p for p in parts if isinstance(p, ArrayKind | Real | Integer | Hint)]
+        marks[name] = [p for p in parts if isinstance(p, ArrayKind | Real | Integer | Hint | Fixed)]
         if not marks[name] and (Any in parts or float in parts or parameter.empty in parts):
             raise TypeError(
                 f"{function.__name__}'s parameter {name} needs a mark from kinds.py, or else the "

@@ -36,6 +36,7 @@ def attention_with_kvcache(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
     softcap: Softcap | None = None,
     alibi_slopes: AlibiSlopes | None = None,
     sinks: Sinks | None = None,

@@ -58,4 +58,9 @@ class Hint:
     """A length that is checked to be None or at least 0, and that no planner is shown."""
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """A float that is an option, and so is part of the plan's key, because it seldom changes."""
+
+
 ArrayKind = Reads | Writes | Updates | Scratch

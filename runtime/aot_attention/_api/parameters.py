@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypeAlias
 
-from .kinds import Hint, Reads, Real, Scratch, Writes
+from .kinds import Fixed, Hint, Integer, Reads, Real, Scratch, Writes
 from .types import Array
 
 Queries: TypeAlias = Annotated[Array, Reads("*rows heads dim")]
@@ -25,6 +25,12 @@ AlibiSlopes: TypeAlias = Annotated[Array, Reads("*sequence heads", broadcast=Tru
 Sinks: TypeAlias = Annotated[Array, Reads("heads")]
 PER_KV_HEAD = Reads("*sequence kv_heads", broadcast=True)
 Descale: TypeAlias = Annotated[float | Array, PER_KV_HEAD, Real()]
+
+# These hide keys, or drop their weights.
+KeyRanges: TypeAlias = Annotated[Array, Reads("*rows start_end", broadcast=True)]
+BlockMask: TypeAlias = Annotated[Array, Reads("batch heads row_blocks key_blocks", broadcast=True)]
+Dropout: TypeAlias = Annotated[float, Fixed()]
+Seed: TypeAlias = Annotated[int | Array, Reads("words"), Integer("uint64")]
 
 # A forward pass writes these.
 Out: TypeAlias = Annotated[Array, Writes("*rows heads value_dim")]

@@ -9,6 +9,7 @@ from .._api.types import Align, Array, Stream, Window
 from .._errors import Unsupported
 from . import _softmax
 from ._arrays import Floats, floats, host, lengths, segments, stretched
+from ._patterns import batched_patterns, packed_pattern
 from ._softmax import Scores, Sequence, Softmax
 
 
@@ -40,6 +41,12 @@ def attention_backward(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
+    key_ranges: Array | None = None,
+    block_mask: Array | None = None,
+    mask_block: int = 128,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -64,12 +71,13 @@ def attention_backward(
     grad_lse = lse_gradient(grad_lse, (batch, heads, queries))
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
-    )
+    )._replace(chunk=chunk, dropout=dropout, seed=seed)
     derivative = Derivative(scores, batch, q, k, grad_lse)
     dq, dk, dv = (np.zeros(array.shape) for array in (q, k, v))
     full = None if bias is None else stretched("bias", bias, (batch, heads, queries, k.shape[1]))
     wanted = full is not None and full.dtype != np.bool_ and return_grad_bias
     dbias = np.zeros((batch, heads, queries, k.shape[1])) if wanted else None
+    patterns = batched_patterns(q, k, key_ranges, block_mask, mask_block)
     used_q = lengths("seqused_q", seqused_q, [queries] * batch)
     used_k = lengths("seqused_k", seqused_k, [k.shape[1]] * batch)
     for i, (m, n) in enumerate(zip(used_q, used_k, strict=True)):
@@ -77,7 +85,7 @@ def attention_backward(
         flows = Flows(
             grad_out[i, :m], grad_lse[i, :, :m], dq[i, :m], dk[i, :n], dv[i, :n], own_dbias
         )
-        derivative.add(i, Sequence(q[i, :m], k[i, :n], v[i, :n], own_bias), flows)
+        derivative.add(i, Sequence(q[i, :m], k[i, :n], v[i, :n], own_bias, patterns[i]), flows)
     if dbias is not None:
         shape = host(bias).shape
         summed = [axis for axis, size in enumerate((1,) * (4 - len(shape)) + shape) if size == 1]
@@ -106,6 +114,10 @@ def attention_varlen_backward(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
+    key_ranges: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -129,7 +141,7 @@ def attention_varlen_backward(
     grad_lse = lse_gradient(grad_lse, (q.shape[1], len(q)))
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
-    )
+    )._replace(chunk=chunk, dropout=dropout, seed=seed)
     owned = segments(cu_seqlens_k, len(k))
     derivative = Derivative(scores, len(owned), q, k, grad_lse)
     dq, dk, dv = (np.zeros(array.shape) for array in (q, k, v))
@@ -137,7 +149,8 @@ def attention_varlen_backward(
     for i, rows in enumerate(segments(cu_seqlens_q, len(q))):
         keys = slice(owned[i].start, owned[i].start + used[i])
         flows = Flows(grad_out[rows], grad_lse[:, rows], dq[rows], dk[keys], dv[keys])
-        derivative.add(i, Sequence(q[rows], k[keys], v[keys]), flows)
+        pattern = packed_pattern(q, key_ranges, rows)
+        derivative.add(i, Sequence(q[rows], k[keys], v[keys], None, pattern), flows)
     return Gradients(dq, dk, dv, None, derivative.grad_sinks())
 
 
@@ -160,20 +173,21 @@ class Derivative(Softmax):
         (queries, heads, _), (keys, kv_heads, _) = sequence.q.shape, sequence.k.shape
         if not queries or not keys:
             return
-        first = keys - queries if self._scores.align == "bottom_right" else 0
-        offsets = np.arange(keys) - (first + np.arange(queries)[:, None])
+        rows = slice(0, queries)
         for head in range(heads):
             kv_head, own = head // (heads // kv_heads), slice(head, head + 1)
             q_scale, k_scale, v_scale = (factor[entry, kv_head] for factor in self._factors)
             q, grad_out = sequence.q[:, head] * q_scale, flows.out[:, head]
             k, v = sequence.k[:, kv_head] * k_scale, sequence.v[:, kv_head] * v_scale
             products = _softmax.dot_products(q, k)
-            bias = None if sequence.bias is None else sequence.bias[own]
-            logits = self._logits(products[None], offsets, self._slopes[entry, own], bias)[0]
+            logits = self._logits(products[None], entry, sequence, own, rows)[0]
             weights, lse = _softmax.normalize(logits, self._sinks[head])
             grad_lse = np.where(np.isneginf(lse), 0.0, flows.lse[head])
-            delta = (grad_out * _softmax.weighted_sum(weights, v)).sum(axis=1) - grad_lse
-            grad_logits = weights * (_softmax.dot_products(grad_out, v) - delta[:, None])
+            kept = self._dropped_out(weights[None], entry, own, rows)[0]
+            delta = (grad_out * _softmax.weighted_sum(kept, v)).sum(axis=1) - grad_lse
+            grad_weights = _softmax.dot_products(grad_out, v)[None]
+            grad_weights = self._dropped_out(grad_weights, entry, own, rows)[0]
+            grad_logits = weights * (grad_weights - delta[:, None])
             self._grad_sinks[head] -= ((1 - weights.sum(axis=1)) * delta + grad_lse).sum()
             if flows.bias is not None:
                 flows.bias[head] = grad_logits
@@ -182,4 +196,4 @@ class Derivative(Softmax):
                 grad_products *= 1 - np.tanh(products * self._scale / softcap) ** 2
             flows.q[:, head] = _softmax.weighted_sum(grad_products, k) * q_scale
             flows.k[:, kv_head] += _softmax.weighted_sum(grad_products.T, q) * k_scale
-            flows.v[:, kv_head] += _softmax.weighted_sum(weights.T, grad_out) * v_scale
+            flows.v[:, kv_head] += _softmax.weighted_sum(kept.T, grad_out) * v_scale

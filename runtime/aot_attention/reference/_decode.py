@@ -32,6 +32,7 @@ def attention_with_kvcache(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -50,7 +51,7 @@ def attention_with_kvcache(
     q, k, v = floats("q", q, 4), floats("k_cache", k_cache, 4), floats("v_cache", v_cache, 4)
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
-    )
+    )._replace(chunk=chunk)
     sequences = _read(q, k, v, _Slots(cache_seqlens, page_table, cache_batch_idx, cache_leftpad))
     out_shape = (*q.shape[:3], v.shape[3])
     return Softmax(scores, len(q), q, k).attend_batch(sequences, out_shape, return_lse)

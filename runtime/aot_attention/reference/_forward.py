@@ -17,6 +17,7 @@ from ._arrays import (
     segments,
     stretched,
 )
+from ._patterns import batched_patterns, packed_pattern
 from ._softmax import Scores, Sequence, Softmax
 
 
@@ -32,6 +33,12 @@ def attention(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
+    key_ranges: Array | None = None,
+    block_mask: Array | None = None,
+    mask_block: int = 128,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -51,15 +58,18 @@ def attention(
     batch, queries, heads, _ = q.shape
     if bias is not None:
         bias = stretched("bias", bias, (batch, heads, queries, k.shape[1]))
+    patterns = batched_patterns(q, k, key_ranges, block_mask, mask_block)
     used_q = lengths("seqused_q", seqused_q, [queries] * batch)
     used_k = lengths("seqused_k", seqused_k, [k.shape[1]] * batch)
     sequences = [
-        Sequence(q[i, :m], k[i, :n], v[i, :n], None if bias is None else bias[i, :, :m, :n])
+        Sequence(
+            q[i, :m], k[i, :n], v[i, :n], None if bias is None else bias[i, :, :m, :n], patterns[i]
+        )
         for i, (m, n) in enumerate(zip(used_q, used_k, strict=True))
     ]
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
-    )
+    )._replace(chunk=chunk, dropout=dropout, seed=seed)
     out_shape = (batch, queries, heads, v.shape[3])
     return Softmax(scores, batch, q, k).attend_batch(sequences, out_shape, return_lse)
 
@@ -80,6 +90,10 @@ def attention_varlen(
     causal: bool = False,
     align: Align = "bottom_right",
     window: Window = (None, None),
+    chunk: int | None = None,
+    key_ranges: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -107,12 +121,13 @@ def attention_varlen(
     )
     scores = Scores(
         scale, causal, align, window, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale
-    )
+    )._replace(chunk=chunk, dropout=dropout, seed=seed)
     softmax = Softmax(scores, len(keys), q, k)
     tokens, heads, _ = q.shape
     outputs, lses = np.zeros((tokens, heads, v.shape[-1])), softmax.empty_lse(heads, tokens)
     for i, rows in enumerate(segments(cu_seqlens_q, tokens)):
-        softmax.attend(i, Sequence(q[rows], keys[i], values[i]), outputs[rows], lses[:, rows])
+        sequence = Sequence(q[rows], keys[i], values[i], None, packed_pattern(q, key_ranges, rows))
+        softmax.attend(i, sequence, outputs[rows], lses[:, rows])
     return (outputs, lses) if return_lse else outputs
 
 

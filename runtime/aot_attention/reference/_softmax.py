@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 
 from .._api.types import Align, Window
 from .._errors import InvalidArgument
+from .._planning.reading.checks import probability
 from ._arrays import Floats, stretched
+from ._dropout import keep_factors, read_seed
+from ._patterns import Pattern
 
 _SCORES_AT_ONCE = 2**22  # bounds the memory of a long sequence
 
@@ -25,6 +28,9 @@ class Scores(NamedTuple):
     q_scale: Any = None
     k_scale: Any = None
     v_scale: Any = None
+    chunk: int | None = None
+    dropout: float = 0.0
+    seed: Any = None
 
 
 class Sequence(NamedTuple):
@@ -34,6 +40,7 @@ class Sequence(NamedTuple):
     k: Floats  # (keys, kv_heads, dim)
     v: Floats  # (keys, kv_heads, value_dim)
     bias: NDArray[Any] | None = None  # (heads, queries, keys)
+    pattern: Pattern = Pattern()
 
 
 def dot_products(q: Floats, k: Floats) -> Floats:
@@ -75,6 +82,7 @@ class Softmax:
         self._slopes = read("alibi_slopes", 0.0, batch, heads)
         self._factors = [read(f"{name}_scale", 1.0, batch, kv_heads) for name in "qkv"]
         self._sinks = read("sinks", -np.inf, heads)
+        self._seed = read_seed(scores.seed) if probability("dropout", scores.dropout) else None
 
     def empty_lse(self, *shape: int) -> Floats:
         """The LSE of rows that see no key, of shape (..., heads, rows)."""
@@ -91,37 +99,49 @@ class Softmax:
         q = sequence.q.swapaxes(0, 1).reshape(*grouped, queries, sequence.q.shape[2]) * q_scale
         k = sequence.k.swapaxes(0, 1)[:, None] * k_scale
         v = sequence.v.swapaxes(0, 1)[:, None] * v_scale
-        first = keys - queries if self._scores.align == "bottom_right" else 0
-        step = max(1, _SCORES_AT_ONCE // (heads * keys))
+        step, every_head = max(1, _SCORES_AT_ONCE // (heads * keys)), slice(0, heads)
         for start in range(0, queries, step):
             rows = slice(start, min(start + step, queries))
-            offsets = np.arange(keys) - (first + np.arange(rows.start, rows.stop)[:, None])
-            bias = None if sequence.bias is None else sequence.bias[:, rows]
             with np.errstate(invalid="ignore"):  # keys that no row sees may hold anything
                 products = dot_products(q[:, :, rows], k).reshape(heads, -1, keys)
-                logits = self._logits(products, offsets, self._slopes[entry], bias)
+                logits = self._logits(products, entry, sequence, every_head, rows)
             weights, lse[:, rows] = normalize(logits, self._sinks[:, None, None])
+            weights = self._dropped_out(weights, entry, every_head, rows)
             unseen = np.isneginf(logits.reshape(kv_heads, 1, -1, keys, 1).max(axis=2))
             mixed = weighted_sum(weights.reshape(*grouped, -1, keys), np.where(unseen, 0.0, v))
             out[rows] = mixed.reshape(heads, -1, v.shape[-1]).swapaxes(0, 1)
 
     def _logits(
-        self, products: Floats, offsets: NDArray[Any], slopes: Floats, bias: NDArray[Any] | None
+        self, products: Floats, entry: int, sequence: Sequence, heads: slice, rows: slice
     ) -> Floats:
-        """`offsets` is each key's position less each query's."""
-        scores = self._scores
+        """Of these heads and rows of a sequence, as (heads, rows, keys)."""
+        scores, keys = self._scores, np.arange(len(sequence.k))
+        first = len(keys) - len(sequence.q) if scores.align == "bottom_right" else 0
+        positions = first + np.arange(rows.start, rows.stop)[:, None]
+        offsets = keys - positions
         logits = self._scale * products
         if scores.softcap is not None:
             logits = scores.softcap * np.tanh(logits / scores.softcap)
         if scores.alibi_slopes is not None:
-            logits = logits - slopes[:, None, None] * np.abs(offsets)
+            logits = logits - self._slopes[entry, heads, None, None] * np.abs(offsets)
         left, right = (np.inf if side is None else side for side in scores.window)
         kept = (offsets >= -left) & (offsets <= (0 if scores.causal else right))
+        if scores.chunk is not None:
+            kept = kept & (keys // scores.chunk == positions // scores.chunk)
+        kept = kept & sequence.pattern.keeps(heads, rows, keys)
+        bias = None if sequence.bias is None else sequence.bias[heads, rows]
         if bias is not None and bias.dtype == np.bool_:
             kept = kept & bias
         elif bias is not None:
             logits = logits + bias.astype(np.float64)
         return np.where(kept, logits, -np.inf)
+
+    def _dropped_out(self, weights: Floats, entry: int, heads: slice, rows: slice) -> Floats:
+        """`weights` is (heads, rows, keys)."""
+        if self._seed is None:
+            return weights
+        keys = slice(0, weights.shape[2])
+        return weights * keep_factors(self._scores.dropout, self._seed, entry, heads, rows, keys)
 
     def attend_batch(
         self, sequences: list[Sequence], out_shape: tuple[int, ...], return_lse: bool

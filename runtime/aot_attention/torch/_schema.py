@@ -13,7 +13,7 @@ _ONE, _EITHER, _PAIR = range(3)  # a tensor or a number takes two slots, and so 
 _NUMBER_TYPES = {bool: "bool", int: "SymInt", float: "float"}
 DETERMINISTIC = "deterministic_backward"  # It is the operator's own, and not the function's.
 # Programs that were exported earlier lack these, so they come last, in this order, with defaults.
-_ADDED = ("sm_margin",)
+_ADDED = ("sm_margin", "chunk", "key_ranges", "block_mask", "mask_block", "dropout", "seed")
 
 
 class Schema:
@@ -63,7 +63,9 @@ class Schema:
 
     def text(self, results: int) -> str:
         parameters = ", ".join(
-            f"{kind} {name}={self.defaults[name]}" if name in _ADDED else f"{kind} {name}"
+            f"{kind} {name}={self.defaults.get(name)}"
+            if name.removesuffix("_number") in _ADDED
+            else f"{kind} {name}"
             for name, kind in self.slots.items()
         )
         return f"({parameters}) -> ({', '.join(['Tensor'] * results)})"
@@ -85,6 +87,8 @@ class Schema:
         flat: list[Any] = []
         for name, kind in self.kinds:
             value = deterministic if name == DETERMINISTIC else arguments[name]
+            if name == "seed" and type(value) is int:
+                value = _signed(value)
             if kind == _ONE:
                 flat.append(value)
             elif kind == _EITHER:
@@ -101,8 +105,17 @@ class Schema:
         for name, kind in self.kinds:
             value = next(values, self.defaults.get(name))
             if kind != _ONE:
-                second = next(values)
+                second = next(values, None)
                 value = (value, second) if kind == _PAIR else second if value is None else value
+            if name == "seed" and type(value) is int:
+                value %= 2**64
             if name != DETERMINISTIC:
                 arguments[name] = value
         return arguments
+
+
+def _signed(seed: int) -> int:
+    """An operator's integers have a sign."""
+    if not 0 <= seed < 2**64:
+        raise InvalidArgument(f"seed must fit in uint64, but is {seed}")
+    return seed - 2**64 if seed >= 2**63 else seed

@@ -13,6 +13,7 @@ from ..reading.checks import check_element_alignment, exact, flag, required
 from ..reading.operands import BATCHED, PACKED, check_operands, read_packed_lengths, read_splits
 from ..reading.options import (
     FP8,
+    read_dropout,
     read_mask,
     read_pack_gqa,
     read_scores,
@@ -78,7 +79,8 @@ def _plan(
     grad_lse = exact(builder, "grad_lse", lse_shape, "float32")
     grad_q, grad_k, grad_v = (batched(read_gradient(builder, name)) for name in "qkv")
     q, k, v = map(batched, operands)
-    mask, scores, pack_gqa = read_mask(builder), read_scores(builder, q, k), read_pack_gqa(builder)
+    mask, scores = read_mask(builder, q, k), read_scores(builder, q, k)
+    pack_gqa, dropout = read_pack_gqa(builder), read_dropout(builder)
     builder.excuse("pack_gqa")  # It schedules only the forward pass.
     is_offered = "return_grad_bias" in builder.call.options
     wants_bias = is_offered and flag("return_grad_bias", builder.option("return_grad_bias"))
@@ -86,7 +88,7 @@ def _plan(
         wants_bias = False
         builder.excuse("return_grad_bias")  # There is no such gradient to return.
     backward = Backward(
-        forward=Problem(q, k, v, out, lse, mask, scores, lengths, None, pack_gqa),
+        forward=Problem(q, k, v, out, lse, mask, scores, lengths, None, pack_gqa, dropout=dropout),
         grad_out=grad_out,
         grad_lse=grad_lse and batched(grad_lse),
         grad_q=grad_q,

@@ -3,8 +3,9 @@
 from functools import cache
 
 from ..._plan import Argument, Scalar
+from .dropout import LEVELS, drop_threshold
 from .items import DTYPE_CODES
-from .problem import Problem, Scores
+from .problem import Dropout, Mask, Problem, Scores
 from .view import View
 
 _BIAS_KINDS = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4}
@@ -59,8 +60,32 @@ def modifier_arguments(scores: Scores) -> dict[str, Argument]:
 
 
 def mask_arguments(problem: Problem) -> dict[str, Argument]:
-    left, right, bottom_right = problem.mask
-    return {"window_left": left, "window_right": right, "bottom_right": int(bottom_right)}
+    mask = problem.mask
+    return {
+        "window_left": mask.left,
+        "window_right": mask.right,
+        "bottom_right": int(mask.bottom_right),
+        "chunk": mask.chunk,
+    }
+
+
+def pattern_arguments(mask: Mask) -> dict[str, Argument]:
+    return {
+        **strided("key_ranges", mask.key_ranges, "batch", "row", "side"),
+        **strided("block_mask", mask.block_mask, "batch", "head", "row", "key"),
+        "mask_block": mask.mask_block,
+    }
+
+
+def dropout_arguments(dropout: Dropout | None) -> dict[str, Argument]:
+    rate, seed, words = dropout or Dropout(0.0)
+    threshold = drop_threshold(rate)
+    return {
+        "drop_threshold": threshold,
+        "keep_scale": LEVELS / (LEVELS - threshold),
+        "seed": seed,
+        **strided("seed_words", words, "word"),
+    }
 
 
 def paging_arguments(problem: Problem) -> dict[str, Argument]:

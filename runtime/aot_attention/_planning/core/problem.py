@@ -9,15 +9,36 @@ UNBOUNDED = 2**30  # a window side that masks nothing; every length is below it
 
 
 class Mask(NamedTuple):
-    """The query at position p sees the keys from p - left to p + right. Causal is right = 0."""
+    """The query at position p sees the keys from p - left to p + right. Causal is right = 0.
+
+    Each of the other rules that is given hides further keys.
+    """
 
     left: int = UNBOUNDED
     right: int = UNBOUNDED
     bottom_right: bool = True  # p = i + keys - queries; otherwise p = i
+    chunk: int = 0  # Key j is seen if j // chunk == p // chunk. 0 is none, and 2^30 the most.
+    key_ranges: View | None = None  # int32 (batch, rows, 2), with rows as in q
+    block_mask: View | None = None  # boolean (batch, heads, row blocks, key blocks)
+    mask_block: int = 128  # the side of block_mask's blocks
 
     @property
     def is_bounded(self) -> bool:
+        """Whether there is a window, or the mask is causal."""
         return min(self.left, self.right) < UNBOUNDED
+
+    @property
+    def is_patterned(self) -> bool:
+        """Whether there is a rule beyond the window."""
+        return bool(self.chunk) or self.key_ranges is not None or self.block_mask is not None
+
+
+class Dropout(NamedTuple):
+    """The seed is a number or an array, and the other is absent."""
+
+    rate: float  # as the caller gave it: above 0 and below 1
+    seed: Argument = 0  # 64 bits
+    seed_words: View | None = None  # (2,) of 32 bits, low first
 
 
 class Factor(NamedTuple):
@@ -77,6 +98,7 @@ class Problem(NamedTuple):
     # Keys are taken in one order on a fixed grid of blocks, so that a token's bits depend only on
     # its query and the keys that it sees.
     is_invariant: bool = False
+    dropout: Dropout | None = None
 
     @property
     def group(self) -> int:

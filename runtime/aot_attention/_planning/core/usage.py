@@ -23,6 +23,7 @@ _CARRIERS = {
     "window": ("window_left",),
     "window_size": ("window_left",),
     "align": ("bottom_right",),
+    "dropout": ("drop_threshold",),
     "pack_gqa": ("tile_heads",),
     "num_splits": ("splits", "most_splits"),
     "return_lse": ("lse",),
@@ -33,7 +34,12 @@ _CARRIERS = {
     "compress_stride": ("stride", "key_stride"),
 }
 # What a kernel does if it has none of those parameters. For other options, that is None or False.
-_NEUTRAL = {"window": ((None, None), [None, None]), "align": ("bottom_right",)}
+_NEUTRAL = {
+    "window": ((None, None), [None, None]),
+    "align": ("bottom_right",),
+    "dropout": (0,),
+    "mask_block": (128,),
+}
 
 
 def check_usage(
@@ -87,7 +93,8 @@ def _trace(plan: Plan, feeds: Mapping[int, Address]) -> tuple[list[Kernel], set[
 @lru_cache(maxsize=1024)
 def _reference_parameters(kernel: Kernel) -> list[str]:
     """Those that can hold an `Address`, a `TensorMap` or a `Scalar`."""
-    return [n for n, kind in kernel.parameters.items() if kind in ("address", "tensor_map", "f32")]
+    kinds = ("address", "tensor_map", "f32")
+    return [name for name, kind in kernel.parameters.items() if kind in kinds or name == "seed"]
 
 
 def _is_carried(option: str, consulted: Collection[str], kernels: Sequence[Kernel]) -> bool:

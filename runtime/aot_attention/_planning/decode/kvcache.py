@@ -58,7 +58,8 @@ def _read_problem(builder: PlanBuilder) -> Problem:
         )
     out_shape = (batch, tokens, heads, v.shape[3])
     out, lse = read_results(builder, out_shape, output_dtype(q.dtype), (batch, heads, tokens))
-    mask, scores, pack_gqa = read_mask(builder), read_scores(builder, q, k), read_pack_gqa(builder)
+    mask, scores = read_mask(builder, q, k), read_scores(builder, q, k)
+    pack_gqa = read_pack_gqa(builder)
     given = lengths if any(lengths) else None
     problem = Problem(q, k, v, out, lse, mask, scores, given, table, pack_gqa)
     if problem.key_capacity + tokens >= UNBOUNDED:

@@ -25,6 +25,7 @@ from ..reading.operands import (
 )
 from ..reading.options import (
     output_dtype,
+    read_dropout,
     read_mask,
     read_pack_gqa,
     read_results,
@@ -44,10 +45,11 @@ def plan_attention(call: Call) -> Plan:
     lengths = Lengths(seqused_q=used[0], seqused_k=used[1]) if any(used) else None
     out_shape = (batch, queries, heads, v.shape[3])
     out, lse = read_results(builder, out_shape, output_dtype(q.dtype), (batch, heads, queries))
-    mask, scores, pack_gqa = read_mask(builder), read_scores(builder, q, k), read_pack_gqa(builder)
+    mask, scores = read_mask(builder, q, k), read_scores(builder, q, k)
+    pack_gqa, dropout = read_pack_gqa(builder), read_dropout(builder)
     # Splitting by a sequence's own lengths keeps its bits the same in any batch.
     problem = Problem(q, k, v, out, lse, mask, scores, lengths, None, pack_gqa, MAX_SPLITS)
-    plan_forward(builder, problem)
+    plan_forward(builder, problem._replace(dropout=dropout))
     return builder.finish()
 
 
@@ -66,13 +68,15 @@ def plan_attention_varlen(call: Call) -> Plan:
     q, out, lse = q.with_axis(0, batch), out.with_axis(0, batch), lse and lse.with_axis(0, batch)
     if not paged:
         k, v = k.with_axis(0, batch), v.with_axis(0, batch)
-    mask, scores, pack_gqa = read_mask(builder), read_scores(builder, q, k), read_pack_gqa(builder)
+    mask, scores = read_mask(builder, q, k), read_scores(builder, q, k)
+    pack_gqa, dropout = read_pack_gqa(builder), read_dropout(builder)
     splits = read_splits(builder)
     is_invariant = splits == 1
     if splits is None and not paged and k.shape[1] <= 2 * tokens:
         splits = 1  # With as many queries as keys, as in training, there are tiles enough.
     problem = Problem(q, k, v, out, lse, mask, scores, lengths, page_table, pack_gqa, splits)
-    plan_forward(builder, problem._replace(is_invariant=is_invariant), is_cache=paged)
+    problem = problem._replace(is_invariant=is_invariant, dropout=dropout)
+    plan_forward(builder, problem, is_cache=paged)
     return builder.finish()
 
 

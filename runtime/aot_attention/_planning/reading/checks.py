@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from ..._errors import InvalidArgument, Unsupported
@@ -71,6 +72,12 @@ def flag(name: str, value: Any) -> bool:
     if getattr(value, "ndim", 0) or value not in (False, True):
         raise InvalidArgument(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < 1:
+        raise InvalidArgument(f"{name} must be a number from 0 to below 1, not {value!r}")
+    return float(value)
 
 
 def integer(name: str, value: Any, least: int) -> int | None:

@@ -5,9 +5,9 @@ from ..core.builder import PlanBuilder
 from ..core.problem import Lengths
 from ..core.view import View
 from .checks import check_dtype, check_element_alignment, exact, integer, read_offsets, required
-from .options import FP8
+from .options import FLOATS, FP8
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_SPLITS = 256
 BATCHED = ("batch", "seqlen", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
@@ -41,10 +41,10 @@ def read_splits(builder: PlanBuilder) -> int | None:
 def check_operands(q: View, k: View, v: View) -> None:
     """Checks the dtypes and the last two axes, and that k and v hold the same keys."""
     q_name, k_name, v_name = (view.address.buffer for view in (q, k, v))
-    if q.dtype not in ("float16", "bfloat16", FP8):
-        raise Unsupported(f"{q_name} is {q.dtype}: cast it to float16, bfloat16 or {FP8}")
+    if q.dtype not in (*FLOATS, FP8):
+        raise Unsupported(f"{q_name} is {q.dtype}: cast it to float16, bfloat16, float32 or {FP8}")
     check_element_alignment(q_name, q)
-    check_dtype(k_name, k, *dict.fromkeys((q.dtype, FP8)))
+    check_dtype(k_name, k, *dict.fromkeys((q.dtype, q.dtype if q.dtype == "float32" else FP8)))
     check_dtype(v_name, v, k.dtype)
     if k.shape[:-1] != v.shape[:-1]:
         raise InvalidArgument(
