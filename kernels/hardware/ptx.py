@@ -166,6 +166,16 @@ def high_product(a: Int64, b: Int64, shift: Int32) -> Int64:
     return compute("shr.u64", Int64, compute("mul.hi.u64", Int64, a, b), shift)
 
 
+def high_word(a: Int32, b: Int32, shift: Int32) -> Int32:
+    """The unsigned product, shifted right by 32 + `shift` bits."""
+    return compute("shr.u32", Int32, compute("mul.hi.u32", Int32, a, b), shift)
+
+
+def opaque_product(a: Int32, b: Int32 | int) -> Int32:
+    """The low word of `a * b`. The compiler cannot regroup it with the products around it."""
+    return compute("mul.lo.s32", Int32, a, b)
+
+
 def opaque_sum(a: Int64, b: Int64) -> Int64:
     """The compiler cannot turn a chain of these into products."""
     return compute("add.s64", Int64, a, b)

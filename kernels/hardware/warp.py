@@ -42,6 +42,11 @@ def across_warp(operation: str, value: Int32) -> Int32:
     return ptx.asm(f"redux.sync.{operation}.s32 $0, $1, -1;", [Int32], value)[0]
 
 
+def any_bits(bits: Int32) -> Int32:
+    """The bits that are set in any lane's word."""
+    return ptx.asm("redux.sync.or.b32 $0, $1, -1;", [Int32], bits)[0]
+
+
 def running_sums(values: list[Int32], limits: list[Int32] | None = None) -> list[Int32]:
     """The sums over the lanes up to and including this one. They saturate at `limits` under 2^30.
 

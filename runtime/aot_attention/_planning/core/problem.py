@@ -30,7 +30,11 @@ class Mask(NamedTuple):
     @property
     def is_patterned(self) -> bool:
         """Whether there is a rule beyond the window."""
-        return bool(self.chunk) or self.key_ranges is not None or self.block_mask is not None
+        return bool(self.chunk) or self.has_arrays
+
+    @property
+    def has_arrays(self) -> bool:
+        return self.key_ranges is not None or self.block_mask is not None
 
 
 class Dropout(NamedTuple):

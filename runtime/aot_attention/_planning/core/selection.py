@@ -26,6 +26,8 @@ class Feature(NamedTuple):
 
 FEATURES = {
     "modifiers": Feature("softcap, ALiBi or a bias", lambda p: p.scores.modified, slows=True),
+    "patterns": Feature("key_ranges or a block_mask", lambda p: p.mask.has_arrays, slows=True),
+    "dropout": Feature("dropout", lambda p: p.dropout is not None, slows=True),
     "fp8_cache": Feature("FP8 keys under 16-bit queries", lambda p: p.k.dtype != p.q.dtype),
     "plain_cache": Feature("keys of the queries' dtype", lambda p: p.k.dtype == p.q.dtype, True),
 }
