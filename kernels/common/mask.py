@@ -3,7 +3,7 @@
 Keys count from the start of their sequence, and a query's position is its place among them. Each
 query sees one run of keys, and neither end of that run falls as the position rises. A new rule
 narrows `Mask.keys_of` and its inverse `Mask.queries_of`, and their twin in forward/ampere/mask.cuh.
-Everything else follows from those.
+Everything else follows from those. Masks that are read from arrays are in patterns.py.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,16 @@ UNBOUNDED = 2**30  # Every length is below it.
 
 # The query at position p sees keys p - window_left to p + window_right.
 # p is the query's index, plus key_length - query_length if bottom_right.
-MASK: Group = {"window_left": "i32", "window_right": "i32", "bottom_right": "i32"}
+# It sees only its own chunk: the keys j with j // chunk == p // chunk.
+MASK: Group = {
+    "window_left": "i32",
+    "window_right": "i32",
+    "bottom_right": "i32",
+    "chunk": "i32",  # UNBOUNDED for none
+    # n // chunk is (2 * n * chunk_multiplier) >> (32 + chunk_shift). With no chunks, both are 0.
+    "chunk_multiplier": "i32",
+    "chunk_shift": "i32",
+}
 
 
 class Span(NamedTuple):
@@ -37,6 +46,24 @@ class Span(NamedTuple):
         """Whether a whole block lies inside."""
         return (first >= self.first) & (first + count <= self.end)
 
+    def within(self, other: "Span") -> "Span":
+        """The part that lies in another span."""
+        return Span(ptx.maximum(self.first, other.first), ptx.minimum(self.end, other.end))
+
+
+class Chunks(NamedTuple):
+    size: Int32
+    multiplier: Int32
+    shift: Int32
+
+    @property
+    def exist(self) -> Boolean:
+        return self.multiplier != 0
+
+    def start_of(self, index: Int32) -> Int32:
+        """Where the chunk of an index starts, if the index is not negative. With no chunks, 0."""
+        return ptx.high_word(2 * index, self.multiplier, self.shift) * self.size
+
 
 def position_offset(p: Parameters, query_length: Int32, key_length: Int32) -> Int32:
     """Returns what is added to a query's index to give its position."""
@@ -44,25 +71,39 @@ def position_offset(p: Parameters, query_length: Int32, key_length: Int32) -> In
 
 
 class Mask(Traced):
-    """A side of None is unbounded, and costs no instruction."""
+    """A rule of None hides nothing, and costs no instruction."""
 
-    def __init__(self, *, left: Int32 | None = None, right: Int32) -> None:
-        self._left, self._right = left, right
+    def __init__(
+        self, *, left: Int32 | None = None, right: Int32, chunks: Chunks | None = None
+    ) -> None:
+        self._left, self._right, self._chunks = left, right, chunks
 
     @staticmethod
     def of(p: Parameters) -> "Mask":
         """Returns the mask that the MASK parameters describe."""
-        return Mask(left=p.window_left, right=p.window_right)
+        chunks = Chunks(p.chunk, p.chunk_multiplier, p.chunk_shift)
+        return Mask(left=p.window_left, right=p.window_right, chunks=chunks)
 
     def keys_of(self, position: Int32, key_length: Int32 | int) -> Span:
-        first = Int32(0) if self._left is None else ptx.maximum(position - self._left, 0)
-        return Span(first, ptx.clamp(position + self._right + 1, 0, key_length))
+        start, end = Int32(0), position + self._right + 1
+        if (chunks := self._chunks) is not None:
+            start = chunks.start_of(ptx.maximum(position, 0))
+            # The chunk of a position before the first key holds no key.
+            end = select(chunks.exist & (position < 0), Int32(0), end)
+            end = ptx.minimum(end, start + chunks.size)
+        first = start if self._left is None else ptx.maximum(position - self._left, start)
+        return Span(first, ptx.clamp(end, 0, key_length))
 
     def queries_of(self, key: Int32, offset: Int32, query_length: Int32 | int) -> Span:
         """The indices of the queries that see a key. `offset` is their `position_offset`."""
         diagonal = key - offset
+        first = diagonal - self._right
         end = Int32(UNBOUNDED) if self._left is None else diagonal + self._left + 1
-        return Span(ptx.maximum(diagonal - self._right, 0), ptx.clamp(end, 0, query_length))
+        if (chunks := self._chunks) is not None:
+            start = chunks.start_of(key) - offset
+            first = ptx.maximum(first, select(chunks.exist, start, 0))
+            end = ptx.minimum(end, start + chunks.size)
+        return Span(ptx.maximum(first, 0), ptx.clamp(end, 0, query_length))
 
     def keys_of_any(self, first: Int32, last: Int32, key_length: Int32) -> Span:
         """The keys that a tile must take, for the positions from `first` to `last`."""

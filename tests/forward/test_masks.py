@@ -27,6 +27,12 @@ from .operands import Heads, slopes
         (400, 900, {"window": (128, 128)}),
         (400, 900, {"window": (2**31 - 1, 2**40)}),
         (900, 400, {"window": (2**30 - 1, 2**30 - 1)}),
+        (300, 300, {"chunk": 1}),
+        (300, 600, {"chunk": 256}),
+        (400, 500, {"chunk": 150, "causal": True}),
+        (400, 170, {"chunk": 77}),
+        (400, 170, {"chunk": 2**40}),
+        (400, 170, {"chunk": 100, "align": "top_left", "window": (30, 50)}),
     ],
     ids=str,
 )

@@ -13,7 +13,12 @@ CUTE_DEVICE int position(Parameters const& p, Sequence const& sequence, int toke
 // The keys that a token sees. A new rule narrows this and `Mask.keys_of` alike.
 CUTE_DEVICE Span keys_of(Parameters const& p, Sequence const& sequence, int token) {
   int const own = position(p, sequence, token);
-  return {max(own - p.window_left, 0), min(max(own + p.window_right + 1, 0), sequence.key_length)};
+  int const chunks_before = __umulhi(2 * max(own, 0), p.chunk_multiplier) >> p.chunk_shift;
+  int const chunk_start = chunks_before * p.chunk;
+  // The chunk of a position before the first key holds no key.
+  int const chunk_end = p.chunk_multiplier && own < 0 ? 0 : chunk_start + p.chunk;
+  return {max(own - p.window_left, chunk_start),
+          min(max(own + p.window_right + 1, 0), min(chunk_end, sequence.key_length))};
 }
 
 // The keys that any of some rows sees, and those that all see: `keys_of_any` and `keys_of_all`.

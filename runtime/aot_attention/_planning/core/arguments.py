@@ -5,10 +5,11 @@ from functools import cache
 from ..._plan import Argument, Scalar
 from .dropout import LEVELS, drop_threshold
 from .items import DTYPE_CODES
-from .problem import Dropout, Mask, Problem, Scores
+from .problem import UNBOUNDED, Dropout, Mask, Problem, Scores
 from .view import View
 
 _BIAS_KINDS = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4}
+_NO_CHUNKS: dict[str, Argument] = {"chunk": UNBOUNDED, "chunk_multiplier": 0, "chunk_shift": 0}
 
 
 @cache
@@ -65,8 +66,15 @@ def mask_arguments(problem: Problem) -> dict[str, Argument]:
         "window_left": mask.left,
         "window_right": mask.right,
         "bottom_right": int(mask.bottom_right),
-        "chunk": mask.chunk,
+        **(_chunk_arguments(mask.chunk) if mask.chunk else _NO_CHUNKS),
     }
+
+
+def _chunk_arguments(chunk: int) -> dict[str, Argument]:
+    """The multiplier lies from 2^31 to 2^32, and is passed as a signed word."""
+    shift = (chunk - 1).bit_length()
+    multiplier = -(-(2 ** (31 + shift)) // chunk)
+    return {"chunk": chunk, "chunk_multiplier": multiplier - 2**32, "chunk_shift": shift}
 
 
 def pattern_arguments(mask: Mask) -> dict[str, Argument]:
