@@ -233,3 +233,23 @@ def test_bad_input_is_named(wrong, message):
     arguments = dict.fromkeys("qkv", np.zeros((1, 2, 2, 8)))
     with pytest.raises(aot_attention.InvalidArgument, match=message):
         reference.attention(**arguments | wrong)
+
+
+@pytest.mark.parametrize("align", ["bottom_right", "top_left"])
+@pytest.mark.parametrize(("queries", "keys"), [(70, 130), (130, 70)])
+def test_chunks_ranges_and_blocks_are_these_boolean_masks(align, queries, keys):
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.standard_normal((2, queries, 4, 8)), rng.standard_normal((2, 2, keys, 2, 8))
+    ranges = rng.integers(-20, 150, (2, queries, 2))
+    blocks = rng.random((4, -(-queries // 64), -(-keys // 64))) < 0.7
+    first = keys - queries if align == "bottom_right" else 0
+    kept = np.zeros((3, 2, 4, queries, keys), bool)
+    for i, j in np.ndindex(queries, keys):
+        kept[0, :, :, i, j] = j // 48 == (first + i) // 48
+        kept[1, :, :, i, j] = [[start <= j < end] for start, end in ranges[:, i]]
+        kept[2, :, :, i, j] = blocks[:, i // 64, j // 64]
+    rules = [{"chunk": 48}, {"key_ranges": ranges}, {"block_mask": blocks, "mask_block": 64}]
+    together = rules[0] | rules[1] | rules[2]
+    for rule, mask in zip([*rules, together], [*kept, kept.all(axis=0)], strict=True):
+        actual = reference.attention(q, k, v, align=align, **rule)
+        np.testing.assert_array_equal(actual, reference.attention(q, k, v, bias=mask))
