@@ -1,4 +1,4 @@
-"""Checks and times the suite beside cuDNN, FA2, FA3 and FlashMLA, and prints Markdown tables."""
+"""Checks and times the suite beside other libraries, and prints Markdown tables."""
 
 import argparse
 import json
@@ -35,7 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--case", action="append", metavar="WORDS", help="only shapes with all these words, such "
         "as 'd=128 causal' or 'sq=512 !causal'; repeat it to add more")  # fmt: skip
     add("--suite", type=Path, default=suite.SUITE, metavar="FILE", help="another list of shapes")
-    add("--peers", metavar="LIST", help="some of cudnn,fa2,fa3,flashmla (default: all), or none")
+    add("--peers", metavar="LIST", help=f"some of {','.join(peers.NAMES).lower()}, or none "
+        "(default: those that suit each group)")  # fmt: skip
     add("--kernels", action="append", type=Path, metavar="DIR",
         help="a build to time instead of the installed one; repeat to compare")  # fmt: skip
     add("--ampere", action="store_true", help="time a development build's sm_80 stand-ins and FA2")
@@ -68,9 +69,9 @@ def choose_cases(options: argparse.Namespace) -> list[suite.Case]:
     return chosen
 
 
-def choose_peers(options: argparse.Namespace) -> list[str]:
+def choose_peers(options: argparse.Namespace, cases: list[suite.Case]) -> list[str]:
     if options.peers is None:
-        return ["FA2"] if options.ampere else list(peers.NAMES)
+        return ["FA2"] if options.ampere else peers.usual_for(cases)
     wanted = set(options.peers.lower().split(",")) - {"none"}
     if unknown := wanted - {name.lower() for name in peers.NAMES}:
         raise ValueError(f"no peer {', '.join(unknown)}: there are {', '.join(peers.NAMES)}")
@@ -112,7 +113,7 @@ def run_groups(
 
     builds = choose_builds(options)
     for cases in groups:
-        rivals = peers.select(choose_peers(options), peers.choose_fa3(cases))
+        rivals = peers.select(choose_peers(options, cases), peers.choose_fa3(cases))
         table = report.Table(cases, [build.name for build in builds], list(rivals))
         print(table.start(), flush=True)
         start = time.monotonic()
@@ -134,7 +135,8 @@ def main() -> int:
     parser = make_parser()
     options = parser.parse_intermixed_args()
     try:
-        cases, _, _ = choose_cases(options), choose_peers(options), choose_builds(options)
+        cases = choose_cases(options)
+        choose_peers(options, cases), choose_builds(options)
     except (Error, OSError, ValueError) as error:
         parser.error(str(error))
     if options.list:

@@ -1,4 +1,4 @@
-"""Checks and times gradients. The forward pass runs once, before the timing."""
+"""Checks and times gradients. The forward pass is timed too only if the case says so."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,13 @@ from torch import Tensor
 
 from . import timing
 from .contenders import Backward, Trainer, our_backward
-from .inputs import Inputs, make_inputs, rows_of
+from .inputs import Inputs, dropout_fault, make_inputs, rows_of
 from .measure import Build, Row, WrongResult, baseline_of
 from .peers import Peer
 from .suite import Case
 
-_TOLERANCE = {"bf16": 0.015, "fp16": 0.003}  # of a gradient's error, relative to its norm
+# Of a gradient's error, relative to its norm.
+_TOLERANCE = {"fp32": 3e-5, "bf16": 0.015, "fp16": 0.003}
 _ROWS_AT_ONCE = 2048
 
 
@@ -21,12 +22,11 @@ def measure(
     case: Case, builds: list[Build], peers: Mapping[str, Peer], method: timing.Method
 ) -> Row:
     """One set of inputs is enough: in every case of the suite, it is several times L2."""
-    row, inputs = Row(case), make_inputs(case, "cuda")
-    grad_out = torch.randn(*inputs.q.shape[:-1], case.dv, dtype=inputs.q.dtype, device="cuda")
-    expected = expected_gradients(case, inputs, grad_out)
+    row, workloads = Row(case), {own: _workload(own) for own in (case, *case.against)}
     recordings: dict[str, timing.Recording] = {}
 
     def enter(name: str, trainer: Trainer, own: Case) -> None:
+        inputs, grad_out, expected = workloads[own]
         with row.excusing(name):
             recordings[name] = _record(own, trainer(own, inputs), grad_out, expected)
 
@@ -39,6 +39,13 @@ def measure(
                 enter(baseline_of(build.name), our_backward, other)
     row.seconds = timing.rested(recordings, method, peers)
     return row
+
+
+def _workload(case: Case) -> tuple[Inputs, Tensor, list[Tensor]]:
+    """The inputs, the output's gradient, and the gradients that are expected."""
+    inputs = make_inputs(case, "cuda")
+    grad_out = torch.randn(*inputs.q.shape[:-1], case.dv, dtype=inputs.q.dtype, device="cuda")
+    return inputs, grad_out, expected_gradients(case, inputs, grad_out)
 
 
 def _record(
@@ -71,6 +78,9 @@ def expected_gradients(case: Case, inputs: Inputs, grad_out: Tensor) -> list[Ten
         if case.causal:
             behind = (rows + sk - sq)[:, None] - torch.arange(sk, device=q.device)
             scores = scores.masked_fill((behind < 0) | (behind >= (case.window or sk)), -math.inf)
+        if inputs.pattern is not None:
+            kept = inputs.pattern.keeps(rows, sk, slice(-group, None))
+            scores = scores.masked_fill(~kept, -math.inf)
         torch.autograd.backward(scores.softmax(-1) @ v, flow[:, rows])
     return [array.grad.transpose(0, 1) for array in (q, k, v) if array.grad is not None]
 
@@ -81,9 +91,14 @@ def fault(case: Case, gradients: tuple[Tensor, ...], expected: list[Tensor]) -> 
         if not torch.isfinite(gradient).all():
             return f"the gradient of {name} is not finite"
         own = rows_of(case, gradient, _checked_request(case), "sq" if name == "q" else "sk")
-        error = float((own[:, -right.shape[1] :] - right).norm() / right.norm())
+        own = own[:, -right.shape[1] :]
+        if case.dropout:
+            if problem := dropout_fault(case, own, right):
+                return f"the gradient of {name} is {problem}"
+            continue
+        error = float((own - right).norm() / right.norm())
         if not error <= _TOLERANCE[case.dtype]:
-            return f"the gradient of {name} is off by {error:.1%}"
+            return f"the gradient of {name} is off by {100 * error:.2g}%"
     return None
 
 

@@ -27,9 +27,17 @@ def ours(case: Case, inputs: Inputs) -> Forward:
 def our_backward(case: Case, inputs: Inputs) -> Backward:
     args, options = arguments(case, inputs)
     forward = getattr(aot_attention, case.function.removesuffix("_backward"))
-    saved = forward(*args, **options, return_lse=True)
     backward = partial(getattr(aot_attention, case.function), deterministic=case.deterministic)
-    return lambda grad_out: backward(grad_out, *args[:3], *saved, *args[3:], **options)[:3]
+    saved = timed_or_kept(case, partial(forward, *args, **options, return_lse=True))
+    return lambda grad_out: backward(grad_out, *args[:3], *saved(), *args[3:], **options)[:3]
+
+
+def timed_or_kept(case: Case, forward: Callable[[], Any]) -> Callable[[], Any]:
+    """A backward pass's forward pass: it runs in each timed call, or once before them."""
+    if case.with_forward:
+        return forward
+    results = forward()
+    return lambda: results
 
 
 def arguments(case: Case, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -41,6 +49,10 @@ def arguments(case: Case, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, An
     options: dict[str, Any] = {"causal": case.causal}
     if case.window:
         options["window"] = (case.window - 1, 0)
+    if inputs.pattern is not None:
+        options |= {name: x for name, x in inputs.pattern._asdict().items() if x is not None}
+    if case.dropout:
+        options |= {"dropout": case.dropout, "seed": 1}
     if case.bias:
         options["bias"] = inputs.bias
     if case.page:

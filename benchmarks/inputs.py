@@ -7,14 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import sparse
+from . import masks, sparse
 from .suite import Case
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn}
+_DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+}
 # Of one row's error, relative to its length. Rounding gives about a third of this; in bf16, one
-# lost block of 64 keys in 64k gives twice this.
-_TOLERANCE = {"bf16": 0.015, "fp16": 0.003, "e4m3": 0.12}
+# lost block of 64 keys in 64k gives twice this. TF32 gives over ten times the figure of fp32.
+_TOLERANCE = {"fp32": 3e-5, "bf16": 0.015, "fp16": 0.003, "e4m3": 0.12}
 _SAMPLED_ROWS = 30
+_NOISE_SPREAD = 1.5
 
 
 class Inputs(NamedTuple):
@@ -27,11 +33,12 @@ class Inputs(NamedTuple):
     key_lengths: Tensor
     page_table: Tensor | None
     selection: sparse.Selection | None
+    pattern: masks.Pattern | None
 
 
 def make_inputs(case: Case, device: str) -> Inputs:
     def normal(dtype: str, *shape: int) -> Tensor:
-        drawn = torch.float16 if dtype == "fp16" else torch.bfloat16
+        drawn = torch.bfloat16 if dtype == "e4m3" else _DTYPES[dtype]
         return torch.randn(shape, dtype=drawn, device=device).to(_DTYPES[dtype])
 
     def integers(values: list[int]) -> Tensor:
@@ -59,6 +66,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
         key_lengths=integers(keys),
         page_table=page_table,
         selection=sparse.draw_selection(case, device) if case.is_sparse else None,
+        pattern=masks.draw_pattern(case, device) if case.is_patterned else None,
     )
 
 
@@ -67,6 +75,15 @@ def rows_of(case: Case, array: Tensor, entry: int, axis: str) -> Tensor:
     if not case.is_packed:
         return array[entry]
     return array.split([getattr(request, axis) for request in case.requests])[entry]
+
+
+def dropout_fault(case: Case, actual: Tensor, undropped: Tensor) -> str | None:
+    """Each library draws its own mask, so only the size of the noise that it adds is known."""
+    noise = float((actual - undropped).norm() / undropped.norm())
+    usual = (case.dropout / (1 - case.dropout)) ** 0.5
+    if 1 / _NOISE_SPREAD <= noise / usual <= _NOISE_SPREAD:
+        return None
+    return f"off by {noise:.1%}, where dropout makes it {usual:.1%}"
 
 
 class Expected:
@@ -87,10 +104,15 @@ class Expected:
         if not torch.isfinite(out).all():
             return "it is not finite"
         for entry, rows, expected in self._samples:
-            difference = rows_of(self._case, out, entry, "sq")[rows].float() - expected
-            error = float((difference.norm(dim=-1) / expected.norm(dim=-1)).max())
+            actual, lengths = rows_of(self._case, out, entry, "sq")[rows], expected.norm(dim=-1)
+            if self._case.dropout:
+                alike = (array / lengths[..., None] for array in (actual, expected))
+                if fault := dropout_fault(self._case, *alike):
+                    return f"request {entry} is {fault}"
+                continue
+            error = float(((actual - expected).norm(dim=-1) / lengths).max())
             if not error <= _TOLERANCE[self._case.dtype]:
-                return f"a row of request {entry} is off by {error:.1%}"
+                return f"a row of request {entry} is off by {100 * error:.2g}%"
         return None
 
     def _keys(self, array: Tensor, entry: int) -> Tensor:
@@ -118,5 +140,8 @@ class Expected:
         behind = (rows + sk - sq)[:, None] - torch.arange(sk, device=rows.device)
         if case.causal:
             scores.masked_fill_((behind < 0) | (behind >= (case.window or sk)), -torch.inf)
+        if inputs.pattern is not None:
+            kept = inputs.pattern.keeps(rows, sk).expand(case.h, -1, -1)
+            scores.masked_fill_(~kept.unflatten(0, (case.hk, -1)), -torch.inf)
         mixed = torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), self._keys(inputs.v, entry))
         return mixed.flatten(1, 2)

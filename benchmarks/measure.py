@@ -55,7 +55,7 @@ class Row:
 
     def ratio(self, build: str) -> float | None:
         """A build's speed over that of its baseline, if the case has one, or the fastest peer's."""
-        rivals = [baseline_of(build)] if self.case.has_baseline else NAMES
+        rivals = [baseline_of(build)] if self.case.is_held_to_baseline else NAMES
         times = [self.seconds[name] for name in rivals if name in self.seconds]
         return min(times) / self.seconds[build] if times and build in self.seconds else None
 

@@ -1,6 +1,7 @@
 """How the other libraries are called. Each does its once-a-step planning before it is timed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module, metadata
 from typing import Any, NamedTuple
@@ -9,16 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .contenders import Backward, Contender, Forward, Trainer
+from .contenders import Backward, Contender, Forward, Trainer, timed_or_kept
 from .inputs import Inputs
+from .masks import flex_block_mask
 from .suite import LATENT, ROTARY, Case
 
-NAMES = ("cuDNN", "FA2", "FA3", "FlashMLA")
+NAMES = ("cuDNN", "FA2", "FA3", "FlashMLA", "Flex", "Efficient", "Math")
 # Two builds of FA3, which cannot share a process. Only the first has FP8, and only the second has
 # paging, windows and the backward pass.
 FORWARD_FA3, FULL_FA3 = "fa3-fwd", "xformers"
 FLASH_MLA = "sgl-flash-mla"
 _FLASH_MLA_PAGE = 64
+_NOT_IN_SDPA = (
+    *("FP8", "MLA", "paging", "windows", "patterns"),
+    *("ragged batches", "deterministic option"),
+)
 
 
 class CannotRun(Exception):
@@ -36,36 +42,81 @@ def choose_fa3(cases: Sequence[Case]) -> str:
     return FULL_FA3 if needs_more else FORWARD_FA3
 
 
+def usual_for(cases: Sequence[Case]) -> list[str]:
+    """A group's peers. The last three of NAMES run only where the faster ones cannot."""
+    if all(case.is_patterned for case in cases):
+        return ["Flex"]
+    if all(case.dtype == "fp32" or (case.d > 256 and case.dv == case.d) for case in cases):
+        return ["cuDNN", "Efficient", "Math"]
+    return ["cuDNN", "FA2", "FA3", "FlashMLA"]
+
+
 def select(names: Sequence[str], fa3_build: str) -> dict[str, Peer]:
     known = {
         "cuDNN": Peer(cudnn, partial(_through_autograd, cudnn)),
         "FA2": Peer(fa2, partial(_through_autograd, fa2)),
         "FA3": Peer(partial(fa3, fa3_build), partial(fa3_backward, fa3_build)),
         "FlashMLA": Peer(flash_mla, partial(_through_autograd, flash_mla)),
+        "Flex": Peer(flex, partial(_through_autograd, flex)),
+        "Efficient": Peer(efficient, partial(_through_autograd, efficient)),
+        "Math": Peer(math, partial(_through_autograd, math)),
     }
     return {name: known[name] for name in names}
 
 
 def cudnn(case: Case, inputs: Inputs) -> Forward:
-    lacking = ("FP8", "MLA", "paging", "windows", "ragged batches", "deterministic option")
-    _lacks(case, *lacking, name="torch's cuDNN call")
+    _lacks(case, *_NOT_IN_SDPA, name="torch's cuDNN call")
     return _through_torch(SDPBackend.CUDNN_ATTENTION, case, inputs)
 
 
+def efficient(case: Case, inputs: Inputs) -> Forward:
+    """It has no grouped heads, so the call repeats the keys and values, as a model would."""
+    _lacks(case, *_NOT_IN_SDPA, name="torch's memory-efficient call")
+    if case.hk == case.h:
+        return _through_torch(SDPBackend.EFFICIENT_ATTENTION, case, inputs)
+
+    def call() -> Tensor:
+        k, v = (array.repeat_interleave(case.h // case.hk, 2) for array in (inputs.k, inputs.v))
+        return efficient(replace(case, hk=case.h), inputs._replace(k=k, v=v))()
+
+    return call
+
+
+def math(case: Case, inputs: Inputs) -> Forward:
+    _lacks(case, *_NOT_IN_SDPA, name="torch's math call")
+    return _through_torch(SDPBackend.MATH, case, inputs)
+
+
+def flex(case: Case, inputs: Inputs) -> Forward:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    if inputs.pattern is None:
+        raise CannotRun("FlexAttention is called only with a pattern")
+    _lacks(case, "dropout", "bias", "windows", name="FlexAttention's call")
+    torch.compiler.reset()  # After a few kinds of call, it would run uncompiled.
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    options = {"block_mask": flex_block_mask(case, inputs.pattern), "enable_gqa": case.hk != case.h}
+    q, k, v = (array.transpose(1, 2) for array in (inputs.q, inputs.k, inputs.v))
+    return lambda: compiled(q, k, v, **options).transpose(1, 2)
+
+
 def fa2(case: Case, inputs: Inputs) -> Forward:
-    lacking = ("FP8", "MLA", "paging", "bias", "narrower V", "deterministic option")
+    lacking = ("FP8", "MLA", "paging", "bias", "patterns", "narrower V", "deterministic option")
     _lacks(case, *lacking, name="torch's FA2 call")
     if not (case.is_packed or case.window):
         return _through_torch(SDPBackend.FLASH_ATTENTION, case, inputs)
     starts = (inputs.cu_seqlens_q, inputs.cu_seqlens_k) if case.is_packed else (None, None)
     window = {"window_size_left": case.window - 1, "window_size_right": 0} if case.window else {}
-    arguments = (inputs.q, inputs.k, inputs.v, *starts, *case.longest, 0.0, case.causal, False)
-    return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
+    arguments = (inputs.q, inputs.k, inputs.v, *starts, *case.longest)
+    settings = (case.dropout, case.causal, False)
+    return lambda: torch.ops.aten._flash_attention_forward(*arguments, *settings, **window)[0]
 
 
 def fa3(build: str, case: Case, inputs: Inputs) -> Forward:
     lacking = ("FP8",) if build == FULL_FA3 else ("fp16", "paging", "windows")
-    _lacks(case, "bias", "mixed dtypes", *lacking, name=f"the FA3 of {build}")
+    _lacks(
+        case, "bias", "mixed dtypes", "patterns", "dropout", *lacking, name=f"the FA3 of {build}"
+    )
     library = _fa3_operators(build)
     q, k, v = inputs.q, inputs.k, inputs.v
     options = _fa3_options(case, inputs)
@@ -95,11 +146,12 @@ def fa3(build: str, case: Case, inputs: Inputs) -> Forward:
 
 
 def fa3_backward(build: str, case: Case, inputs: Inputs) -> Backward:
+    _lacks(case, "patterns", "dropout", name=f"the FA3 of {build}")
     library, options = _fa3_operators(build), _fa3_options(case, inputs)
     operands = inputs.q, inputs.k, inputs.v
-    saved = library.fwd(*operands, num_splits=1, **options)[:2]
-    options["deterministic"] = case.deterministic
-    return lambda grad_out: library.bwd(grad_out, *operands, *saved, **options)[:3]
+    saved = timed_or_kept(case, lambda: library.fwd(*operands, num_splits=1, **options)[:2])
+    backward = partial(library.bwd, deterministic=case.deterministic, **options)
+    return lambda grad_out: backward(grad_out, *operands, *saved())[:3]
 
 
 def flash_mla(case: Case, inputs: Inputs) -> Forward:
@@ -122,7 +174,7 @@ def _through_torch(backend: SDPBackend, case: Case, inputs: Inputs) -> Forward:
     def call() -> Tensor:
         with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, attn_mask=inputs.bias, is_causal=case.causal, enable_gqa=case.hk != case.h
+                q, k, v, inputs.bias, case.dropout, case.causal, enable_gqa=case.hk != case.h
             )
         return out.transpose(1, 2)
 
@@ -131,8 +183,9 @@ def _through_torch(backend: SDPBackend, case: Case, inputs: Inputs) -> Forward:
 
 def _through_autograd(forward: Contender, case: Case, inputs: Inputs) -> Backward:
     q, k, v = (array.detach().requires_grad_() for array in (inputs.q, inputs.k, inputs.v))
-    out = forward(case, inputs._replace(q=q, k=k, v=v))()
-    return lambda grad_out: torch.autograd.grad(out, (q, k, v), grad_out, retain_graph=True)
+    out = timed_or_kept(case, forward(case, inputs._replace(q=q, k=k, v=v)))
+    differentiate = partial(torch.autograd.grad, retain_graph=not case.with_forward)
+    return lambda grad_out: differentiate(out(), (q, k, v), grad_out)
 
 
 @cache
@@ -175,6 +228,8 @@ def _lacks(case: Case, *features: str, name: str) -> None:
         "paging": case.page,
         "windows": case.window,
         "bias": case.bias,
+        "patterns": case.is_patterned,
+        "dropout": case.dropout,
         "narrower V": case.dv != case.d,
         "ragged batches": case.is_packed or len(set(case.requests)) > 1,
         "deterministic option": case.deterministic,

@@ -24,7 +24,7 @@ _HEADLINE = {
     "serving": "Serving batches",
 }
 _SOFTWARE = ("torch", "cuDNN", "fa3-fwd", "xformers", "sgl-flash-mla")
-_COLUMNS = ("cuDNN", "FA2", "FA3", "FlashMLA", "ours baseline", "ours")
+_COLUMNS = ("cuDNN", "FA2", "FA3", "FlashMLA", "Flex", "Efficient", "Math", "ours baseline", "ours")
 
 
 class Results(NamedTuple):

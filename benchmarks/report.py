@@ -43,6 +43,7 @@ class Table:
     def __init__(self, cases: list[Case], builds: list[str], peers: list[str]) -> None:
         self._group, self._builds = cases[0].group, builds
         self._has_baseline = any(case.has_baseline for case in cases)
+        self._is_held_to_baseline = any(case.is_held_to_baseline for case in cases)
         self._timed = [*peers, *map(baseline_of, builds * self._has_baseline), *builds]
         self._notes: list[str] = []
         self.rows: list[Row] = []
@@ -63,7 +64,7 @@ class Table:
 
     def finish(self) -> str:
         lines = [""]
-        rival = "its baseline" if self._has_baseline else "the fastest peer"
+        rival = "its baseline" if self._is_held_to_baseline else "the fastest peer"
         for build in self._builds:
             if summary := summarize(self.rows, build):
                 lines.append(

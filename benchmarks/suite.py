@@ -16,7 +16,8 @@ else:
 
 SUITE = Path(__file__).with_name("suite.toml")
 LATENT, ROTARY = 512, 64
-_ITEM_BYTES = {"bf16": 2, "fp16": 2, "e4m3": 1}
+MASK_BLOCK = 128
+_ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "e4m3": 1}
 _MOST_RUNS = 3  # of equal requests, that a label spells out
 _DECODE = {"function": "attention_with_kvcache"}
 _VARLEN = {"function": "attention_varlen"}
@@ -33,6 +34,7 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "nsa": {"function": "selected_attention", "causal": True},
     "backward": {"function": "attention_backward"},
     "deterministic": {"function": "attention_backward", "deterministic": True},
+    "dropout": {"function": "attention_backward", "with_forward": True, "dropout": 0.1},
     "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
 }
 # What no kernel exceeds by much: an H100's rates, to pick a unit.
@@ -57,6 +59,11 @@ class Case:
     function: str = "attention"
     causal: bool = False
     window: int = 0  # the keys that a causal query sees, its own included; 0 for all
+    kept_blocks: int = 0  # random blocks of keys that each head's blocks of queries see; 0 for all
+    prefix: int = 0  # keys that every query sees; it sees the rest as a causal one does
+    documents: tuple[int, ...] = ()  # lengths that share one row, from `lengths` with `as_ranges`
+    dropout: float = 0.0
+    with_forward: bool = False  # whether a backward pass's forward pass is timed too
     bias: bool = False  # additive, (1, h, sq, sk)
     page: int = 0  # the size of the cache's shuffled pages; 0 for none
     num_splits: int = 0  # ours; 0 leaves it to the library, as the peers always do
@@ -85,6 +92,15 @@ class Case:
         return bool(self.against) or self.against_bandwidth
 
     @property
+    def is_patterned(self) -> bool:
+        return bool(self.kept_blocks or self.prefix or self.documents)
+
+    @property
+    def is_held_to_baseline(self) -> bool:
+        """A pattern's baseline is only shown: its ratio is to the peers."""
+        return self.has_baseline and not self.is_patterned
+
+    @property
     def is_sparse(self) -> bool:
         """The peers then compute dense causal attention, whose FLOPs are the case's."""
         return self.function in ("selected_attention", "nsa.attention")
@@ -96,10 +112,16 @@ class Case:
     @property
     def flops(self) -> float:
         forward = 2 * self.h * (self.d + self.dv) * sum(map(self._scores, self.requests))
-        return 2.5 * forward if self.is_backward else forward
+        return (2.5 + self.with_forward) * forward if self.is_backward else forward
 
     def _scores(self, request: Request) -> float:
         sq, sk = request
+        if self.kept_blocks:
+            return sq * self.kept_blocks * MASK_BLOCK
+        if self.prefix:
+            return (sq * sq + self.prefix**2) / 2
+        if self.documents:
+            return sum(n * n for n in self.documents) / (1 + self.causal)
         if self.window:
             return sum(min(seen, self.window) for seen in range(sk - sq + 1, sk + 1))
         return sq * sk - self.causal * sq * sq / 2
@@ -108,7 +130,8 @@ class Case:
     def bytes(self) -> int:
         queries, keys = map(sum, zip(*self.requests, strict=True))
         key_width = self.d if self.function == "mla_decode" else self.d + self.dv
-        query_bytes = self.h * (self.d * _ITEM_BYTES[self.dtype] + self.dv * 2)
+        item_bytes = _ITEM_BYTES[self.dtype]
+        query_bytes = self.h * (self.d * item_bytes + self.dv * max(item_bytes, 2))
         return int(queries * query_bytes + keys * self.hk * key_width * _ITEM_BYTES[self.kv_dtype])
 
     @property
@@ -132,6 +155,11 @@ class Case:
             f"kv={self.kv_dtype}": self.kv_dtype != self.dtype,
             "causal": self.causal,
             f"window={self.window}": self.window,
+            f"blocks={self.kept_blocks}": self.kept_blocks,
+            f"prefix={self.prefix}": self.prefix,
+            f"documents={len(self.documents)}": self.documents,
+            f"dropout={self.dropout}": self.dropout,
+            "fwd+bwd": self.with_forward,
             "bias": self.bias,
             "deterministic": self.deterministic,
             f"page={self.page}": self.page,
@@ -156,7 +184,10 @@ def parse(group: str, entry: dict[str, Any]) -> Case:
     fields = _GROUP_DEFAULTS.get(group, {}) | entry
     changes = fields.pop("against", ())
     against = tuple(parse(group, fields | change) for change in changes)
-    if "lengths" in fields:
+    if fields.pop("as_ranges", False):
+        fields["documents"] = tuple(fields.pop("lengths"))
+        runs = [{"b": 1, "sq": sum(fields["documents"])}]
+    elif "lengths" in fields:
         runs = [{"b": 1, "sq": length} for length in fields.pop("lengths")]
     elif "requests" in fields:
         runs = fields.pop("requests")

@@ -9,7 +9,7 @@ from aot_attention import reference
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import contenders, inputs, measure, peers, report, suite, timing  # noqa: E402
+from benchmarks import backward, contenders, inputs, masks, measure, peers, report, suite, timing  # noqa: E402
 
 RAGGED = [{"b": 1, "sq": 1, "sk": 70}, {"b": 2, "sq": 1, "sk": 9}]
 SMALL = {
@@ -21,6 +21,9 @@ SMALL = {
     "ragged": {"lengths": [9, 1, 20], "h": 2, "d": 32, "causal": True},
     "bias": {"b": 2, "sq": 20, "h": 2, "d": 32, "bias": True},
     "window": {"b": 1, "sq": 40, "h": 2, "d": 32, "causal": True, "window": 5},
+    "blocks": {"b": 2, "sq": 384, "h": 4, "hk": 2, "d": 32, "kept_blocks": 2},
+    "prefix": {"b": 1, "sq": 40, "h": 2, "d": 32, "prefix": 9},
+    "documents": {"lengths": [9, 1, 20], "as_ranges": True, "h": 2, "d": 32, "causal": True},
     "ragged_decode": {"requests": RAGGED, "h": 2, "d": 32, "page": 16, "kv_dtype": "e4m3"},
     "mixed": {"requests": [{"b": 1, "sq": 8, "sk": 20}, *RAGGED], "h": 2, "d": 32, "page": 4},
 }
@@ -43,6 +46,35 @@ def test_the_check_accepts_the_reference_of_our_call_and_nothing_else(group):
     assert "off by" in expected.fault(out * 1.2)
     out[(0,) * out.ndim] = torch.nan
     assert expected.fault(out) == "it is not finite"
+
+
+@pytest.mark.parametrize("group", ["blocks", "prefix", "documents"])
+def test_flex_attention_is_given_the_same_mask(group):
+    case = suite.parse(group, SMALL[group])
+    pattern, (sq, sk) = masks.draw_pattern(case, "cpu"), case.longest
+    flex, rows, keys = masks.flex_block_mask(case, pattern), torch.arange(sq), torch.arange(sk)
+    if group == "blocks":
+        assert torch.equal(flex.to_dense()[0].bool(), pattern.block_mask)
+    else:
+        kept = pattern.keeps(rows, sk) & ((keys <= rows[:, None]) | (not case.causal))
+        assert torch.equal(flex.mask_mod(0, 0, rows[:, None], keys), kept)
+
+
+@pytest.mark.parametrize("function", ["attention", "attention_backward"])
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.4])
+def test_the_check_of_dropout_wants_its_rate(function, rate, monkeypatch):
+    monkeypatch.setattr(contenders, "aot_attention", reference)
+    torch.manual_seed(0)
+    shape = {"b": 1, "sq": 200, "h": 2, "d": 32, "dtype": "fp32", "function": function}
+    case, run = suite.parse("dropout", shape), suite.parse("dropout", shape | {"dropout": rate})
+    given = inputs.make_inputs(case, "cpu")
+    if case.is_backward:
+        flow = torch.randn_like(given.q)
+        gradients = map(torch.from_numpy, contenders.our_backward(run, given)(flow))
+        fault = backward.fault(case, gradients, backward.expected_gradients(case, given, flow))
+    else:
+        fault = inputs.Expected(case, given).fault(torch.from_numpy(contenders.ours(run, given)()))
+    assert (fault is None) == (rate == case.dropout)
 
 
 def test_work_is_counted_as_the_suite_says():

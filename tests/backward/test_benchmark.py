@@ -12,6 +12,8 @@ SHAPE = {"h": 4, "hk": 2, "d": 32, "causal": True}
 CASES = {
     "dense": {"b": 2, "sq": 40},
     "window": {"b": 1, "sq": 40, "window": 7},
+    "blocks": {"b": 1, "sq": 256, "kept_blocks": 1, "causal": False, "with_forward": True},
+    "documents": {"lengths": [9, 30, 1], "as_ranges": True},
     "packed": {"lengths": [9, 30, 1], "function": "attention_varlen_backward"},
 }
 
