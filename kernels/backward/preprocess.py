@@ -14,7 +14,7 @@ from ..hardware.fragments import THREAD_ROWS, across_row
 from ..hardware.ptx import select
 from ..hardware.runtime_formats import widen
 from ..hardware.target import target_of
-from . import workspace
+from . import patterns, workspace
 from .workspace import Band
 
 _PASS_COLUMNS = 128
@@ -34,6 +34,8 @@ def declare(config: Config) -> Declaration:
             **strided("lse", "batch", "head", "row"),
             **strided("grad_lse", "batch", "head", "row"),
             **any_float("sinks", "head"),
+            **strided("key_ranges", "batch", "row", "side"),
+            "range_bounds": "address",
             "counter": "address",
             "value_dim": "i32",
             "dtype": "i32",
@@ -45,6 +47,7 @@ def declare(config: Config) -> Declaration:
             "statistics_rows": workspace.ROWS,
             "statistics_bytes": workspace.STATISTICS_BYTES,
             "sink_term_offset": workspace.SINK_TERM,
+            "bounds_bytes": patterns.BOUNDS_BYTES,
         },
     )
 
@@ -61,6 +64,11 @@ def run(config: Constexpr, p: Parameters) -> None:
             dots = _dot_products(p, band, column)
             upper, lower, column = upper + dots[0], lower + dots[1], column + _PASS_COLUMNS
         _write_record(p, band, [upper, lower])
+
+        if (p.key_ranges != 0) & (band.head == 0) & (band.within == 0):
+            block = ptx.divide(Int32(band.index), p.tile_rows >> 4)[0]
+            used = ptx.minimum(band.used, p.tile_rows)
+            patterns.write_bounds(p, block, band.batch, band.first_row, used)
 
         if p.dq_needs_clearing != 0:
             rows = workspace.own_dq_rows(p, band)

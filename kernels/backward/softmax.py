@@ -3,19 +3,21 @@
 Both schedules hold these transposed: a thread's two rows are keys, and its columns are queries.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from aot_build.declaration import Parameters, Traced
 
-from ..common.mask import UNBOUNDED, Mask, keep_columns
+from ..common.dropout import DropoutRow
+from ..common.mask import UNBOUNDED, Mask, Span, keep_columns
 from ..common.softmax import LOG2_E
 from ..hardware import memory, ptx
 from ..hardware.fragments import THREAD_ROWS, by_rows, pack_as_operand, row_length
 from ..hardware.ptx import select
 from ..hardware.warp import uniform
-from . import modifiers, workspace
+from . import modifiers, patterns, workspace
 from .modifiers import Corner
 from .tile import Sizes, Step, Tile, read_tile
 
@@ -29,6 +31,7 @@ class Constants(NamedTuple):
     # A step whose row lies from the first of these to the last needs no mask or modifier.
     first_plain: Int32
     last_plain: Int32
+    dropout: DropoutRow  # the thread's first
 
     def is_clear(self, step: Step) -> Boolean:
         return (step.row >= self.first_plain) & (step.row <= self.last_plain)
@@ -62,8 +65,9 @@ class Softmax(Traced):
             is_plain &= ~modifiers.are_given(p)
         last = select(is_plain, clear.end - self._columns - self._column, -1)
         first = clear.first - self._column
+        dropout = DropoutRow.of(key + (cute.arch.lane_idx() >> 2), is_transposed=True)
         return Constants(
-            record, tile.scale * LOG2_E, tile.value_scale, uniform(first), uniform(last)
+            record, tile.scale * LOG2_E, tile.value_scale, uniform(first), uniform(last), dropout
         )
 
     def begin_step(self, statistics: Int32) -> None:
@@ -91,6 +95,8 @@ class Softmax(Traced):
         Modifiers need more registers, so with them it leaves P rounded in `weights`, and in
         `gradients` its product with the softcap's derivative.
         """
+        if const_expr(self._sizes.modifiers):
+            self.gradients.fill(0)  # or the last step's would stay in registers until here
         if is_plain:
             self._exponentiate_plainly(constants, statistics, by_rows(scores))
         elif constants.is_clear(step):
@@ -99,10 +105,30 @@ class Softmax(Traced):
         else:
             self._exponentiate_exactly(read_tile(constants.record), step, statistics, scores)
             self._hold(statistics, workspace.DELTA)
+        if const_expr(self._sizes.has_extras):
+            if cute.arch.vote_any_sync(step.is_partial != 0):
+                self._hide(read_tile(constants.record), step, by_rows(scores))
+        if const_expr(self._sizes.modifiers):
+            self._pack(scores, self.weights)
+            if self._p.softcap != 0.0:
+                modifiers.multiply_by_pairs("float16", scores, self.gradients)
+                self._pack(scores, self.gradients)
+            else:
+                self.gradients.store(self.weights.load())
 
     def round_weights(self, scores: cute.Tensor) -> None:
         if not self._sizes.modifiers:
             self._pack(scores, self.weights)
+
+    @cute.jit
+    def drop_weights(self, constants: Constants, step: Step) -> None:
+        """Makes `weights` ready for dV. It follows `differentiate`, which needs them whole.
+
+        Without modifiers, `differentiate` has already dropped them from `scores`.
+        """
+        if const_expr(self._sizes.modifiers):
+            if self._p.drop_threshold != 0:
+                self._drop_rounded(constants, step)
 
     @cute.jit
     def differentiate(
@@ -114,23 +140,78 @@ class Softmax(Traced):
         products: cute.Tensor,
     ) -> None:
         """Fills `gradients` from dP. Without `scores`, it takes P from `weights`."""
-        self._multiply_add(by_rows(products), constants.value_scale, statistics, workspace.DELTA)
+        p, rows = self._p, by_rows(products)
         if const_expr(self._sizes.modifiers):
-            if self._p.dbias_accum != 0:
+            if p.drop_threshold != 0:
+                self._drop(constants, step, rows)
+            self._multiply_add(rows, constants.value_scale, statistics, workspace.DELTA)
+            if p.dbias_accum != 0:
                 corner = self._corner(read_tile(constants.record), step)
-                modifiers.add_bias_gradient(
-                    self._sizes.dtype, self._p, corner, self.weights, by_rows(products)
-                )
+                modifiers.add_bias_gradient(self._sizes.dtype, p, corner, self.weights, rows)
             modifiers.multiply_by_pairs(self._sizes.dtype, products, self.gradients)
+        elif const_expr(not self._sizes.has_extras):
+            self._differentiate_plainly(constants, statistics, scores, products)
+        elif p.drop_threshold == 0:
+            self._differentiate_plainly(constants, statistics, scores, products)
         else:
-            self._multiply_by_weights(products, scores)
+            self._differentiate_and_drop(constants, step, statistics, by_rows(scores), rows)
         self._pack(products, self.gradients)
 
-    def _multiply_by_weights(self, products: cute.Tensor, scores: cute.Tensor | None) -> None:
+    def _differentiate_plainly(
+        self,
+        constants: Constants,
+        statistics: Int32,
+        scores: cute.Tensor | None,
+        products: cute.Tensor,
+    ) -> None:
+        self._multiply_add(by_rows(products), constants.value_scale, statistics, workspace.DELTA)
         if scores is None:
             modifiers.multiply_by_pairs(self._sizes.dtype, products, self.weights)
         else:
             products.store(products.load() * scores.load())
+
+    def _differentiate_and_drop(
+        self,
+        constants: Constants,
+        step: Step,
+        statistics: Int32,
+        weights: cute.Tensor,
+        products: cute.Tensor,
+    ) -> None:
+        """dS is P * delta + (what is kept of P) * dP, so one selection serves both dS and dV."""
+        kept = self._kept(constants, step)
+        for i, delta in enumerate(self._vector(statistics, workspace.DELTA)):
+            for r in THREAD_ROWS:
+                share = weights[r, i] * delta
+                weights[r, i] = select(next(kept[r]), weights[r, i], Float32(0.0))
+                product = products[r, i] * constants.value_scale
+                products[r, i] = ptx.fma(weights[r, i], product, share)
+
+    def _drop(self, constants: Constants, step: Step, rows: cute.Tensor) -> None:
+        for r, kept in enumerate(self._kept(constants, step)):
+            for i, is_kept in enumerate(kept):
+                rows[r, i] = select(is_kept, rows[r, i], Float32(0.0))
+
+    def _drop_rounded(self, constants: Constants, step: Step) -> None:
+        for r, kept in enumerate(self._kept(constants, step)):
+            for i, is_kept in enumerate(kept):
+                word = self.weights[i // 2 * 2 + r]
+                other = word & (0xFFFF if i % 2 else -0x10000)
+                self.weights[i // 2 * 2 + r] = select(is_kept, word, other)
+
+    def _kept(self, constants: Constants, step: Step) -> list[Iterator[Boolean]]:
+        """For each of the thread's rows, whether dropout keeps each weight."""
+        first = constants.dropout.in_stream(step.stream)
+        return [
+            row.kept(self._p, step.row + self._column, self._columns // 4, is_transposed=True)
+            for row in (first, first.eight_keys_on())
+        ]
+
+    def _hide(self, tile: Tile, step: Step, rows: cute.Tensor) -> None:
+        first_key = tile.number * self._sizes.tile_keys
+        keys = Span(first_key + self._key, first_key + tile.keys)
+        head, row = tile.first_head + step.member, step.row + self._column
+        patterns.hide(self._p, tile, head, row, keys, rows)
 
     def _exponentiate_plainly(
         self, constants: Constants, statistics: Int32, rows: cute.Tensor
@@ -156,11 +237,7 @@ class Softmax(Traced):
         self._raise(rows)
 
     def _raise(self, rows: cute.Tensor) -> None:
-        """Turns exponents into what `exponentiate` leaves, when there is no softcap."""
         rows.store(cute.math.exp2(rows.load(), fastmath=True))
-        if self._sizes.modifiers:
-            pack_as_operand(self._sizes.dtype, rows, self.weights)
-            self.gradients.store(self.weights.load())
 
     @cute.jit
     def _exponentiate_exactly(
@@ -169,17 +246,11 @@ class Softmax(Traced):
         """Rounds the scores in natural units, as the forward pass did, so that huge ones cancel."""
         p, corner, rows = self._p, self._corner(tile, step), by_rows(scores)
         if const_expr(self._sizes.modifiers):
-            self.gradients.fill(0)
             hook = modifiers.Modifiers(self._sizes.dtype, p, corner, self.gradients)
             hook.apply(rows, (tile.scale,))
-            self._mask_and_raise(corner, statistics, rows)
-            self._pack(scores, self.weights)
-            if p.softcap != 0.0:
-                modifiers.multiply_by_pairs("float16", scores, self.gradients)
-            self._pack(scores, self.gradients)
         else:
             modifiers.scale_exactly(rows, tile.scale)
-            self._mask_and_raise(corner, statistics, rows)
+        self._mask_and_raise(corner, statistics, rows)
 
     def _mask_and_raise(self, corner: Corner, statistics: Int32, rows: cute.Tensor) -> None:
         self._multiply_add(rows, Float32(1.0), statistics, workspace.SHIFT)
@@ -207,14 +278,17 @@ class Softmax(Traced):
         self, rows: cute.Tensor, factor: Float32, statistics: Int32, vector: int
     ) -> None:
         """The addend is each query's entry in one of the statistics' vectors."""
-        for band in range(row_length(rows) // 4):
+        for i, addend in enumerate(self._vector(statistics, vector)):
+            for r in THREAD_ROWS:
+                rows[r, i] = ptx.fma(rows[r, i], factor, addend)
+
+    def _vector(self, statistics: Int32, vector: int) -> Iterator[Float32]:
+        """Yields the entry of each of the thread's columns."""
+        for band in range(self._columns // workspace.ROWS):
             if band < self._held_bands and vector != workspace.SHIFT:
-                addends = [self._held[4 * band + i] for i in range(4)]
+                yield from (self._held[4 * band + i] for i in range(4))
             else:
-                addends = self._load(statistics, vector, band)
-            for i, addend in enumerate(addends, 4 * band):
-                for r in THREAD_ROWS:
-                    rows[r, i] = ptx.fma(rows[r, i], factor, addend)
+                yield from self._load(statistics, vector, band)
 
     def _hold(self, statistics: Int32, vector: int) -> None:
         for band in range(self._held_bands):

@@ -47,6 +47,15 @@ WORK: Group = {
 }
 
 
+class Sides(Protocol):
+    """Of a step."""
+
+    @property
+    def tile_rows(self) -> Any: ...
+    @property
+    def tile_keys(self) -> Any: ...
+
+
 class Sizes(Protocol):
     """What the schedules' settings have in common."""
 
@@ -60,6 +69,9 @@ class Sizes(Protocol):
     def tile_keys(self) -> int: ...
     @property
     def modifiers(self) -> bool: ...
+    @property
+    def has_extras(self) -> bool:
+        """Whether it takes `key_ranges`, `block_mask` and dropout."""
 
 
 class Tile(NamedTuple):
@@ -85,11 +97,17 @@ class Tile(NamedTuple):
 class Step(NamedTuple):
     row: Int32  # within the sequence
     member: Int32  # of the head set
+    is_partial: Int32  # whether `key_ranges` or `block_mask` may hide some of its weights
+    stream: Int32  # of its head's dropout
+
+    @staticmethod
+    def at(row: Int32) -> "Step":
+        return Step(row, Int32(0), Int32(0), Int32(0))
 
     def following(self, p: Parameters, tile_rows: int) -> "Step":
         wraps = self.member + 1 == p.set_heads
         row = select(wraps, self.row - tile_rows, self.row)
-        return Step(row, select(~wraps, self.member + 1, 0))
+        return Step.at(row)._replace(member=select(~wraps, self.member + 1, 0))
 
 
 def write_tile(address: Int32, tile: Tile) -> None:
@@ -121,12 +139,17 @@ def semaphore_of(sizes: Sizes, p: Parameters, tile: Tile, step: Step, index: Int
 
 
 @cute.jit
-def claim_tile(sizes: Any, p: Parameters, record: Int32) -> tuple[Tile, Int32]:
-    """A whole warp calls it. `record` is where the search of the sequence table goes on."""
+def claim_item(p: Parameters) -> Int32:
+    """A whole warp calls it."""
     item = Int32(0)
     if cute.arch.lane_idx() == 0:
         item = memory.atomic_increment(p.counter)
-    item = Int32(cute.arch.shuffle_sync(item, 0))
+    return Int32(cute.arch.shuffle_sync(item, 0))
+
+
+@cute.jit
+def find_tile(sizes: Any, p: Parameters, item: Int32, record: Int32) -> tuple[Tile, Int32]:
+    """A whole warp calls it. `record` is where the search of the sequence table goes on."""
     work = _uniform_work(sizes, p, item)
     if p.sequence_table != 0:
         work, record = _listed_work(sizes, p, item, record)
@@ -163,22 +186,20 @@ def _describe(sizes: Sizes, p: Parameters, work: Work) -> Tile:
     top_block = ptx.divide(ptx.maximum(end - 1, 0), sizes.tile_rows)[0]
     blocks = top_block + 1 - ptx.divide(first, sizes.tile_rows)[0]
     steps = select(work.exists & (keys > 0) & (first < end), blocks * p.set_heads, 0)
-    kv_head = ptx.divide(work.head_set, p.splits)[0]
-    scale, value_scale = _scales_if(p, steps > 0, batch, kv_head)
     return Tile(
         steps=select(work.exists, steps, -1),
         top_row=top_block * sizes.tile_rows,
         offset=offset,
         keys=keys,
-        scale=scale,
-        value_scale=value_scale,
+        scale=Float32(0.0),
+        value_scale=Float32(0.0),
         first_head=work.head_set * p.set_heads,
         query_length=query_length,
         batch=batch,
         head_set=work.head_set,
         key_row=key_start + first_key,
         stored_keys=key_rows - first_key,
-        kv_head=kv_head,
+        kv_head=Int32(0),
         query_start=query_start,
         first_block=workspace.first_block(p, batch, query_start, sizes.tile_rows),
         number=work.tile,
@@ -189,13 +210,13 @@ def _describe(sizes: Sizes, p: Parameters, work: Work) -> Tile:
 
 
 @cute.jit
-def _scales_if(
-    p: Parameters, wanted: Boolean, batch: Int32, kv_head: Int32
-) -> tuple[Float32, Float32]:
+def with_scales(p: Parameters, tile: Tile) -> Tile:
+    """Adds what `find_tile` leaves out: the KV head, and its factors."""
+    kv_head = ptx.divide(tile.head_set, p.splits)[0]
     scale, value_scale = Float32(0.0), Float32(0.0)
-    if wanted:
-        scale, value_scale = read_scales(p, batch, kv_head)
-    return scale, value_scale
+    if tile.steps > 0:
+        scale, value_scale = read_scales(p, tile.batch, kv_head)
+    return tile._replace(kv_head=kv_head, scale=scale, value_scale=value_scale)
 
 
 @cute.jit

@@ -73,6 +73,10 @@ class DropoutRow(NamedTuple):
         """A row must be put in its stream once, before it is used."""
         return DropoutRow(self.patches ^ stream, self.factor)
 
+    def eight_keys_on(self) -> "DropoutRow":
+        """The transposed row that lies eight after this one, in the same patch."""
+        return DropoutRow(self.patches, self.factor * _signed(pow(KEYS.factor, 8, 2**32)))
+
     def kept(
         self, p: Parameters, column: Int32, elements: int, is_transposed: bool = False
     ) -> Iterator[Boolean]:

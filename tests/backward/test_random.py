@@ -37,6 +37,8 @@ class Draw:
         if self.chance(0.4):
             grad_lse = normal(rng, q.shape[:-1], "float32").swapaxes(-1, -2)
             self.options["grad_lse"] = grad_lse
+        if seed % 2 == 0:
+            self.options |= self._extras(np.random.default_rng([seed, 1]), q, k, bool(starts))
         self.args = (*map(self._layout, (q, k, v)), *starts)
         self.options |= {"grad_out": self._layout(grad_out), "layout": self._layout}
         for name, array in zip("qkv", (q, k, v), strict=True):
@@ -67,6 +69,23 @@ class Draw:
         for name in ("q_scale", "k_scale", "v_scale"):
             choices[name] = (0.15, self.pick(-1.3, factors(rng, batch, kv_heads)))
         return {name: value for name, (odds, value) in choices.items() if self.chance(odds)}
+
+    def _extras(self, rng, q, k, is_packed):
+        """They have their own generator, so that a seed's other draws do not depend on them."""
+        starts = np.sort(rng.integers(-20, max(self.keys), q.shape[:-2], np.int32))
+        widths = rng.integers(-5, 200, starts.shape, np.int32)
+        choices = {
+            "chunk": {"chunk": int(rng.integers(20, 200))},
+            "ranges": {"key_ranges": np.stack([starts, starts + widths], -1)},
+            "dropout": {"dropout": float(rng.uniform(0.05, 0.6)), "seed": int(rng.integers(2**63))},
+        }
+        if not is_packed:
+            side = int(rng.choice([64, 128]))
+            outer = [rng.choice([1, size]) for size in (q.shape[0], q.shape[2])]
+            blocks = rng.random((*outer, *(-(-x.shape[1] // side) for x in (q, k)))) < 0.7
+            choices["blocks"] = {"block_mask": blocks, "mask_block": side}
+        taken = [options for options in choices.values() if rng.random() < 0.45]
+        return {name: value for options in taken for name, value in options.items()}
 
     def _batched(self):
         queries, keys, batch = max(self.queries), max(self.keys), len(self.keys)

@@ -1,5 +1,6 @@
 """Every backward variant in the kernel index, with ragged edges and several tiles to a block."""
 
+import numpy as np
 import pytest
 
 from aot_attention._launch import driver as _driver
@@ -42,5 +43,10 @@ def test_variant(arch, kernel, rng):
     if config["modifiers"]:
         bias = normal(rng, (queries, keys), shape.dtype)
         options |= {"softcap": 5.0, "alibi_slopes": slopes(rng, 2), "bias": bias}
+    if config.get("patterns"):
+        starts = rng.integers(0, keys // 2, queries, "int32")
+        blocks = rng.random((2, -(-queries // 64), -(-keys // 64))) < 0.7
+        options |= {"key_ranges": np.stack([starts, starts + keys // 2], 1), "chunk": keys - 30}
+        options |= {"block_mask": blocks, "mask_block": 64, "dropout": 0.2, "seed": 3}
     result = check(*shape.batched(rng, queries, keys), **options)
     assert result.main_kernel.name == kernel.name

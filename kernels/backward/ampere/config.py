@@ -8,9 +8,10 @@ from cutlass import Int32
 from aot_build.declaration import Traced
 
 from ...hardware.shared_memory import Arena, SharedTile
-from .. import tile, workspace
+from .. import steps, tile, workspace
 
 COLUMN_WARPS = 4  # This many warps divide each 64 columns of dQ.
+STEP_SLOTS = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Config:
         for rule, holds in rules.items():
             if not holds:
                 raise ValueError(rule)
+
+    @property
+    def has_extras(self) -> bool:
+        return self.modifiers
 
     @property
     def warps(self) -> int:
@@ -66,6 +71,7 @@ class SharedStorage(Arena):
         self.band_bytes = config.tile_rows // workspace.ROWS * workspace.STATISTICS_BYTES
         self.statistics = self._take(self.band_bytes)
         self.record = self._take(tile.RECORD_BYTES)
+        self.step_ring = self._take(STEP_SLOTS * steps.ENTRY_BYTES * config.has_extras)
 
     def _matrix(self, rows: int, columns: int) -> Matrix:
         layout = SharedTile(rows, 2 * columns)

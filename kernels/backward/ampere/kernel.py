@@ -7,7 +7,7 @@ exchanges P and dS through shared memory.
 Q and dO have one buffer. The next step's rows arrive while dQ is computed and added to dq_accum.
 """
 
-from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
+from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
@@ -16,11 +16,11 @@ from ...hardware import memory
 from .. import modifiers, workspace
 from ..output import KEY_GRADIENTS, KeyGradient
 from ..softmax import Constants, Softmax
+from ..steps import EXTRAS, Steps, extras_facts
 from ..tile import (
     WORK,
     Step,
     Tile,
-    claim_tile,
     dq_rows,
     read_tile,
     semaphore_of,
@@ -28,17 +28,18 @@ from ..tile import (
     semaphore_wait,
     write_tile,
 )
-from .config import Config, SharedStorage
+from .config import STEP_SLOTS, Config, SharedStorage
 from .loader import await_loads, load_keys, load_step
 from .products import Products, zeros
 
 
 def declare(config: Config) -> Declaration:
     parameters: Group = WORK | KEY_GRADIENTS | (modifiers.PARAMETERS if config.modifiers else {})
+    parameters |= EXTRAS if config.has_extras else {}
     for name in ("q", "k", "v", "grad_out"):
         parameters |= strided(name, "batch", "row", "head")
     size = SharedStorage(config, base=0).size
-    facts = {"dq_is_vectorized": False, "dq_needs_clearing": True}
+    facts = {"dq_is_vectorized": False, "dq_needs_clearing": True, **extras_facts(config)}
     return Declaration(parameters, config.threads, size, facts=facts)
 
 
@@ -51,6 +52,7 @@ def run(config: Constexpr, p: Parameters) -> None:
 class Warp(Traced):
     def __init__(self, config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
         self.config, self.p, self.shared, self.warp = config, p, shared, warp
+        self.steps = Steps(config, p, shared.step_ring, STEP_SLOTS)
         self.products = own = Products(config, shared, warp)
         self.softmax = Softmax(config, p, own.key, own.query, own.queries)
         self.dk, self.dv = (
@@ -79,21 +81,25 @@ class Warp(Traced):
     @cute.jit
     def sweep(self, tile: Tile) -> None:
         config, p, shared = self.config, self.p, self.shared
-        step, steps = Step(tile.top_row, Int32(0)), tile.steps
+        step, iteration = self.steps.current(Step.at(tile.top_row), Int32(0)), Int32(0)
         load_keys(config, p, shared, tile)
         load_step(config, p, shared, tile, step)
         constants = self.softmax.begin(shared.record)
         await_loads()
-        while steps > 0:
-            steps -= 1
+        while iteration != tile.steps:
+            step = self.steps.current(step, iteration)
+            if const_expr(config.has_extras):
+                if self.warp == 0:
+                    self.steps.list_next(read_tile(shared.record), iteration, tile.steps)
             self.add_key_gradients(constants, step)
-            self.add_query_gradients(step, steps)
+            iteration += 1
+            self.add_query_gradients(step, iteration)
             step = step.following(p, config.tile_rows)
 
     @cute.jit
     def claim(self, record: Int32) -> Int32:
         if self.warp == 0:
-            tile, record = claim_tile(self.config, self.p, record)
+            tile, record = self.steps.claim(record, Int32(0))
             write_tile(self.shared.record, tile)
         cute.arch.barrier()
         return record
@@ -105,12 +111,13 @@ class Warp(Traced):
         scores = products.score(shared.k, shared.q)
         softmax.exponentiate(constants, step, shared.statistics, is_plain, scores)
         softmax.round_weights(scores)
-        if self.config.team == 1:
-            products.accumulate(self.dv, softmax.weights, shared.grad_out)
-        else:
-            products.share(softmax.weights, shared.p)
+        if not self.config.has_extras:
+            self.use_weights()
         dp = products.score(shared.v, shared.grad_out)
         softmax.differentiate(constants, step, shared.statistics, scores, dp)
+        if self.config.has_extras:
+            softmax.drop_weights(constants, step)
+            self.use_weights()
         products.share(softmax.gradients, shared.ds)
         if self.config.team == 1:
             products.accumulate(self.dk, softmax.gradients, shared.q)
@@ -119,19 +126,26 @@ class Warp(Traced):
             products.accumulate(self.dv, shared.p, shared.grad_out)
             products.accumulate(self.dk, shared.ds, shared.q)
 
+    def use_weights(self) -> None:
+        if self.config.team == 1:
+            self.products.accumulate(self.dv, self.softmax.weights, self.shared.grad_out)
+        else:
+            self.products.share(self.softmax.weights, self.shared.p)
+
     @cute.jit
-    def add_query_gradients(self, step: Step, steps_left: Int32) -> None:
+    def add_query_gradients(self, step: Step, next_iteration: Int32) -> None:
         config, p, shared = self.config, self.p, self.shared
         cute.arch.barrier()
         tile = read_tile(shared.record)
-        if steps_left > 0:
-            load_step(config, p, shared, tile, step.following(p, config.tile_rows))
+        if next_iteration != tile.steps:
+            following = self.steps.current(step.following(p, config.tile_rows), next_iteration)
+            load_step(config, p, shared, tile, following)
         semaphore = semaphore_of(config, p, tile, step, 0)
         rows = dq_rows(config, p, tile, step).after(self.products.band, config.head_dim)
         sums = self.products.query_gradients()
         if p.deterministic != 0:
             tile = read_tile(shared.record)
-            semaphore_wait(semaphore, tile, step, tile.number)
+            semaphore_wait(semaphore, tile, step, self.steps.tiles_to_await(tile, step, Int32(0)))
         if rows.count >= len(sums) * workspace.ROWS:
             for index in range_constexpr(len(sums)):
                 self.add_to_band(rows.after(index, config.head_dim), sums[index])

@@ -161,7 +161,7 @@ class Warp(kernel.Warp):
                 self.await_turn(query)
             await_loads()
             while row < scan.rows:
-                self.add_key_gradients(constants, Step(row, Int32(0)))
+                self.add_key_gradients(constants, Step.at(row))
                 cute.arch.barrier()
                 if row + config.tile_rows < scan.rows:
                     self.gather(scan, row + config.tile_rows)
@@ -175,7 +175,7 @@ class Warp(kernel.Warp):
 
     def await_turn(self, first_query: Int32) -> None:
         tile = read_tile(self.shared.record)
-        step = Step(first_query, Int32(0))
+        step = Step.at(first_query)
         semaphore_wait(self.semaphore(tile, first_query), tile, step, tile.number)
 
     def end_turn(self, first_query: Int32) -> None:

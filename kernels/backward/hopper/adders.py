@@ -9,6 +9,7 @@ from ...hardware import memory, ptx, tma, wgmma
 from ...hardware.pipeline import fence_after_acquire
 from ...hardware.ptx import select
 from .. import workspace
+from ..steps import Steps
 from ..tile import Step, Tile, dq_rows, semaphore_of, semaphore_signal, semaphore_wait
 from ..workspace import FRAGMENT_BYTES, ROWS, DqRows
 from .config import DQ_ROWS, Config, SharedStorage
@@ -29,17 +30,18 @@ def add_dq_tiles(config: Constexpr, p: Parameters, shared: SharedStorage, consum
     source = shared.dq_tiles + consumer * config.dq_tile_bytes
     signals_at_once = (p.deterministic != 0) & (p.set_heads == 1)
     down, across = config.dq_tile_of(consumer)
-    number, iteration = Int32(0), Int32(0)
+    steps, number, iteration = shared.steps_of(config, p), Int32(0), Int32(0)
     while await_tile(shared, number) >= 0:
         tile = read_uniformly(shared, number)
         shared.records.pipeline.release(number)
-        step, end = Step(tile.top_row, Int32(0)), iteration + tile.steps
+        step, end = Step.at(tile.top_row), iteration + tile.steps
         unsignalled = Int64(0)  # the semaphore of the step before, if a tile will wait for it
         while iteration != end:
+            step = steps.current(step, iteration)
             semaphore = semaphore_of(config, p, tile, step, consumer)
             rows = dq_rows(config, p, tile, step).after(down * (DQ_ROWS // ROWS), config.head_dim)
             stores = step.row >= tile.follows_below
-            semaphore_wait(semaphore, tile, step, select(p.deterministic != 0, tile.number, 1))
+            semaphore_wait(semaphore, tile, step, steps.tiles_to_await(tile, step, Int32(1)))
             fence_after_acquire(~stores)
             pipeline.wait_full(iteration)
             _start_adding(config, rows, across * config.dq_columns, source, stores)
@@ -116,6 +118,7 @@ def _add_or_store(
 def add_from_registers(
     config: Constexpr,
     p: Parameters,
+    steps: Steps,
     tile: Tile,
     step: Step,
     consumer: Int32 | int,
@@ -124,7 +127,8 @@ def add_from_registers(
     """A consumer adds `results`, which lie side by side from column 128 * consumer on."""
     thread = cute.arch.thread_idx()[0] % wgmma.THREADS
     if p.deterministic != 0:
-        semaphore_wait(semaphore_of(config, p, tile, step, consumer), tile, step, tile.number)
+        tiles = steps.tiles_to_await(tile, step, Int32(0))
+        semaphore_wait(semaphore_of(config, p, tile, step, consumer), tile, step, tiles)
     rows = dq_rows(config, p, tile, step).after(thread >> 5, config.head_dim)
     if rows.count >= ROWS:
         _add_to_band(rows, 128 * consumer, results)

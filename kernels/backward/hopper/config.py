@@ -1,20 +1,23 @@
 """A variant's settings, and what they put where in shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cutlass import Int32, cute
+
+from aot_build.declaration import Parameters
 
 from ...hardware import memory
 from ...hardware.pipeline import Pipeline, Proxy, Side
 from ...hardware.shared_memory import Arena, Buffer, SharedTile
 from ...hardware.warp import uniform
-from .. import tile, workspace
+from .. import steps, tile, workspace
 
 CONSUMERS, CONSUMER_WARPS = 2, 8
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 DQ_ROWS = 64  # A consumer computes this many rows of a step's dQ.
 _RECORD_SLOTS = 2
+STEP_SLOTS = 8  # The loader lists a step at most five after the one that an adder reads.
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,23 @@ class Config:
     key_stages: int = 2
     # Whether dV is multiplied while dS is computed, which holds P in registers twice.
     early_values: bool = True
+    # `key_ranges`, `block_mask` and dropout without modifiers. With them, these come too.
+    extras: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.head_dim not in (64, 96, 128, 192):
             raise ValueError("head_dim must be 64, 96, 128 or 192")
+        if self.extras and self.head_dim == 192:
+            raise ValueError("extras needs a head_dim up to 128")
+
+    @property
+    def has_extras(self) -> bool:
+        return self.extras or self.modifiers
+
+    @property
+    def has_early_values(self) -> bool:
+        """Dropout needs P whole for dS, and so dV comes after that."""
+        return self.early_values and not self.has_extras
 
     @property
     def tile_keys(self) -> int:
@@ -65,7 +81,9 @@ class Config:
     @property
     def held_columns(self) -> int:
         """For how many queries there are registers to load the statistics ahead."""
-        return 0 if self.is_lean else 32 if self.head_dim == 64 else 64
+        if self.is_lean:
+            return 0
+        return 64 if self.head_dim > 64 else 0 if self.extras else 32
 
     @property
     def ds_stages(self) -> int:
@@ -123,6 +141,7 @@ class Inputs(Arena):
         }
         self.scratch = self._take(scratch_bytes)
         places = {name: (each, self._take(each.size * n)) for name, (each, n) in wanted.items()}
+        self.step_ring = self._take(STEP_SLOTS * steps.ENTRY_BYTES * config.has_extras)
         self.k = Buffer(*places["k"], self._pipeline(config.key_stages, TMA, PRODUCTS))
         self.v = Buffer(*places["v"], self._pipeline(1, TMA, PRODUCTS))
         self.steps = self._pipeline(config.stages, TMA, STEP_READERS)
@@ -131,6 +150,9 @@ class Inputs(Arena):
         )
         writer, readers = Side(1, Proxy.GENERIC), Side(CONSUMER_WARPS + adders, Proxy.GENERIC)
         self.records = Buffer(*places["records"], self._pipeline(_RECORD_SLOTS, writer, readers))
+
+    def steps_of(self, config: Any, p: Parameters) -> steps.Steps:
+        return steps.Steps(config, p, self.step_ring, STEP_SLOTS)
 
     @cute.jit
     def initialize(self) -> None:

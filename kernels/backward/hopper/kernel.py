@@ -24,6 +24,7 @@ from ...hardware.warp import uniform
 from .. import modifiers, workspace
 from ..output import KEY_GRADIENTS, KeyGradient
 from ..softmax import Constants, Softmax
+from ..steps import EXTRAS, extras_facts
 from ..tile import WORK, Step, read_tile
 from . import products
 from .adders import add_dq_tiles
@@ -48,6 +49,7 @@ def declare(config: Config) -> Declaration:
 
 def declare_with(config: Any, shared: Inputs, *, dq_needs_clearing: bool) -> Declaration:
     parameters: Group = WORK | KEY_GRADIENTS | (modifiers.PARAMETERS if config.modifiers else {})
+    parameters |= EXTRAS if config.has_extras else {}
     for name in ("q", "k", "v", "grad_out"):
         parameters |= tma.rows_map(name)
     return Declaration(
@@ -61,6 +63,7 @@ def declare_with(config: Any, shared: Inputs, *, dq_needs_clearing: bool) -> Dec
                 f"{name}_span": getattr(shared, name).tile.span
                 for name in ("q", "k", "v", "grad_out")
             },
+            **extras_facts(config),
             "dq_is_vectorized": True,
             "dq_needs_clearing": dq_needs_clearing,
         },
@@ -125,10 +128,11 @@ class Consumer(Traced):
     @cute.jit
     def sweep(self, record: Int32, loaded: Int32, first: Int32, end: Int32) -> None:
         config, shared, constants = self.config, self.shared, self.softmax.begin(record)
-        step, iteration = Step(uniform(read_tile(record).top_row), Int32(0)), first
+        step, iteration = Step.at(uniform(read_tile(record).top_row)), first
         shared.k.pipeline.wait_full(loaded)
         shared.v.pipeline.wait_full(loaded)
         while iteration != end:
+            step = shared.steps_of(config, self.p).current(step, iteration)
             self.differentiate(constants, step, loaded, iteration, end)
             if const_expr(config.has_late_dq):
                 self.finish_with_late_dq(loaded, iteration, first)
@@ -158,23 +162,24 @@ class Consumer(Traced):
         is_plain = softmax.is_plain(constants, step)
         wgmma.wait(0 if config.is_lean else 1)
         softmax.exponentiate(constants, step, statistics, is_plain, scores)
-        if config.is_lean or config.early_values:
+        if config.is_lean or config.has_early_values:
             softmax.round_weights(scores)
-        if config.early_values:
+        if config.has_early_values:
             self.start_values(iteration)
         if config.is_lean:
             products.score(self.dp, shared.v, own, shared.grad_out, iteration)
-        wgmma.wait(1 if config.early_values and not config.is_lean else 0)
+        wgmma.wait(1 if config.has_early_values and not config.is_lean else 0)
         shared.v.pipeline.release(loaded, where=iteration + 1 == end)
         weights = None if config.is_lean else scores
         softmax.differentiate(constants, step, statistics, weights, self.dp.result)
-        if not (config.is_lean or config.early_values):
+        if not (config.is_lean or config.has_early_values):
             softmax.round_weights(scores)
+        softmax.drop_weights(constants, step)
 
     def finish(self, loaded: Int32, iteration: Int32) -> None:
         """dV covers the wait for the other consumer's dS, and dK the hand-over of dQ."""
         self.store_ds(iteration)
-        if not self.config.early_values:
+        if not self.config.has_early_values:
             self.start_values(iteration)
         products.publish_gradients(self.group, iteration)
         products.await_gradients(self.group, iteration)
@@ -191,12 +196,12 @@ class Consumer(Traced):
         if iteration != first:
             products.await_gradients(self.group, iteration - 1)
         self.start_dq_tile(loaded, iteration - 1)
-        if const_expr(not self.config.early_values):
+        if const_expr(not self.config.has_early_values):
             self.start_values(iteration)
         self.start_keys(iteration)
         if iteration != first:
             pipeline.wait_empty(iteration - 1)
-        wgmma.wait(1 if self.config.early_values else 2)
+        wgmma.wait(1 if self.config.has_early_values else 2)
         if iteration != first:
             self.store_dq_tile()
         self.store_ds(iteration)
@@ -209,7 +214,7 @@ class Consumer(Traced):
         """At head dim 192, registers have room for dQ only once dK is done with dS."""
         self.acquire_ds()
         self.store_ds(iteration)
-        if not self.config.early_values:
+        if not self.config.has_early_values:
             self.start_values(iteration)
         self.start_keys(iteration)
         products.publish_gradients(self.group, iteration)

@@ -9,7 +9,7 @@ from ...hardware import memory, tma
 from ...hardware.shared_memory import Buffer
 from ...hardware.warp import uniform
 from .. import workspace
-from ..tile import Step, Tile, claim_tile, first_band, read_tile, write_tile
+from ..tile import Step, Tile, first_band, read_tile, write_tile
 from .config import Inputs
 
 STEP = ("q", "grad_out", "statistics")
@@ -31,7 +31,7 @@ def load_tiles(config: Constexpr, p: Parameters, shared: Inputs, load: Constexpr
     more = Boolean(True)
     while more:
         shared.records.pipeline.wait_empty(number)
-        claimed, record = claim_tile(config, p, record)
+        claimed, record = shared.steps_of(config, p).claim(record, iteration)
         write_tile(shared.records.slot_address(number), claimed)
         shared.records.pipeline.publish(number)
         tile = read_uniformly(shared, number)
@@ -47,12 +47,15 @@ def load_tile(
     config: Constexpr, p: Parameters, shared: Inputs, tile: Tile, loaded: Int32, first: Int32
 ) -> None:
     """`loaded` counts the earlier tiles that had steps, and `first` those steps."""
-    step = Step(tile.top_row, Int32(0))
+    steps, end = shared.steps_of(config, p), first + tile.steps
+    step = steps.current(Step.at(tile.top_row), first)
     load_keys(p, "k", shared.k, loaded, tile)
+    steps.list_next(tile, first, end)
     load_step(config, p, shared, first, tile, step, STEP)
     load_keys(p, "v", shared.v, loaded, tile)
-    for iteration in cutlass.range(first + 1, first + tile.steps, unroll=1):
-        step = step.following(p, config.tile_rows)
+    for iteration in cutlass.range(first + 1, end, unroll=1):
+        steps.list_next(tile, iteration, end)
+        step = steps.current(step.following(p, config.tile_rows), iteration)
         load_step(config, p, shared, iteration, tile, step, STEP)
 
 

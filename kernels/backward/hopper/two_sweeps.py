@@ -46,7 +46,7 @@ class Config:
     value_dim, tile_rows, tile_keys = 256, 64, 128
     dq_columns = 128
     stages, key_stages = 2, 1
-    modifiers = False
+    modifiers = has_extras = False
 
     def __post_init__(self) -> None:
         if self.head_dim != 256:
@@ -94,13 +94,13 @@ def _load_tile(
 ) -> None:
     """The sweeps share memory, so the loads of each wait until the one before it has ended."""
     load_keys(p, "k", shared.k, loaded, tile)  # A tile releases K last of all.
-    step, end = Step(tile.top_row, Int32(0)), first + tile.steps
+    step, end = Step.at(tile.top_row), first + tile.steps
     for iteration in cutlass.range(first, end, unroll=1):
         load_step(config, p, shared, iteration, tile, step, STEP)
         step = step.following(p, config.tile_rows)
     shared.steps.wait_empty(end - 1 + config.stages)
     load_keys(p, "v", shared.v, loaded, tile)
-    step = Step(tile.top_row, Int32(0))
+    step = Step.at(tile.top_row)
     for iteration in cutlass.range(first, end, unroll=1):
         load_step(config, p, shared.second, iteration, tile, step, ("grad_out",))
         load_step(config, p, shared.second, iteration, tile, step, ("q", "statistics"))
@@ -149,7 +149,7 @@ class Consumer(Traced):
     @cute.jit
     def sweep(self, take_step: Constexpr, record: Int32, iteration: Int32, end: Int32) -> None:
         constants, tile = self.softmax.begin(record), Tile(*map(uniform, read_tile(record)))
-        step = Step(tile.top_row, Int32(0))
+        step = Step.at(tile.top_row)
         while iteration != end:
             take_step(constants, tile, step, iteration)
             step, iteration = step.following(self.p, self.config.tile_rows), iteration + 1
@@ -196,4 +196,5 @@ class Consumer(Traced):
         wgmma.wait(1)
         q.pipeline.release(iteration, needs_fence=False)  # Publishing dS has fenced.
         wgmma.wait(0)
-        adders.add_from_registers(self.config, self.p, tile, step, self.group, [self.dq.result])
+        steps, results = shared.steps_of(self.config, self.p), [self.dq.result]
+        adders.add_from_registers(self.config, self.p, steps, tile, step, self.group, results)

@@ -41,7 +41,7 @@ class Config:
     key_stages: int = 1
     tile_rows = tile_keys = 64
     dq_columns = _DQ_COLUMNS
-    modifiers = True
+    modifiers = has_extras = True
 
     def __post_init__(self) -> None:
         if self.head_dim not in (192, 256) or self.value_dim not in (128, 192, 256):
@@ -99,10 +99,11 @@ class Consumer(Traced):
             self.sums.result.fill(0.0)
             if steps > 0:
                 constants = self.softmax.begin(record)
-                step, end = Step(uniform(read_tile(record).top_row), Int32(0)), iteration + steps
+                listed, end = shared.steps_of(config, p), iteration + steps
                 shared.k.pipeline.wait_full(loaded)
                 shared.v.pipeline.wait_full(loaded)
                 while iteration != end:
+                    step = listed.read(iteration)
                     shared.steps.wait_full(iteration)
                     if const_expr(self.index == 0):
                         self.start_values(constants, step, loaded, iteration)
@@ -116,8 +117,9 @@ class Consumer(Traced):
                     wgmma.wait(0)
                     shared.k.pipeline.release(loaded, where=iteration + 1 == end)
                     tile = read_tile(record)
-                    adders.add_from_registers(config, p, tile, step, self.index, self.dq_results)
-                    step = step.following(p, config.tile_rows)
+                    adders.add_from_registers(
+                        config, p, listed, tile, step, self.index, self.dq_results
+                    )
                     iteration += 1
                 loaded += 1
             self.gradient.store(read_tile(record), self.sums.result)
@@ -138,6 +140,7 @@ class Consumer(Traced):
         for address, words, first in self.exchanged():
             memory.store(address, *(words[first + i] for i in range(4)))
         cute.arch.barrier_arrive(barrier_id=_P_BARRIER, number_of_threads=2 * wgmma.THREADS)
+        softmax.drop_weights(constants, step)
         products.accumulate(self.sums, softmax.weights, shared.grad_out, iteration)
         cute.arch.barrier(barrier_id=_DS_BARRIER, number_of_threads=2 * wgmma.THREADS)
 

@@ -122,6 +122,10 @@ def _backward(kernel: Kernel) -> Iterator[Case]:
     case = partial(_backward_case, kernel)
     operands = _operands(kernel, (1, queries), (1, keys))
     options = {"causal": True, "deterministic": kernel.config["dtype"] == "float16"}
+    if kernel.config.get("patterns"):
+        starts = np.arange(queries, dtype=np.int32) % 9
+        options |= {"key_ranges": np.stack([starts, starts + keys - 12], 1)}
+        options |= {"dropout": 0.1, "seed": 7}
     yield case("causal", "attention", *operands, **options, **_modifiers(kernel, queries, keys))
 
     starts, sinks = _ints(0, 1, 1, 70), Random((_GROUP,), "float32")
@@ -263,5 +267,6 @@ HELPERS: dict[str, tuple[str, ...]] = {
     "mla_combine": _MLA,
     "backward_prepare": (*_BACKWARD, "backward_selected"),
     "backward_finish": (*_BACKWARD, "backward_selected"),
+    "backward_survey": _BACKWARD,
     "backward_total": _BACKWARD,
 }

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..._catalog import Kernel
 from ..._plan import WORKSPACE, Address, Argument
-from ..core.arguments import mask_arguments, modifier_arguments, strided
-from ..core.builder import PlanBuilder
+from ..core.arguments import dropout_arguments, mask_arguments, modifier_arguments, strided
+from ..core.builder import PlanBuilder, ceil_div
 from ..core.problem import Lengths, Problem
 from ..core.selection import candidates_for
 from ..core.tensor_maps import rows_map
@@ -17,6 +17,7 @@ from .reduce import plan_reduce
 from .workspace import ROW_AXES, QueryRows, Workspace
 
 _FAMILIES = ("backward_hopper", "backward_two_sweeps", "backward_wide", "backward_ampere")
+_SURVEY_BLOCKS = 8  # that a multiprocessor holds at once
 
 
 class Backward(NamedTuple):
@@ -45,6 +46,7 @@ def plan_backward(builder: PlanBuilder, backward: Backward) -> None:
         grad_lse=backward.grad_lse,
         lengths=problem.lengths or Lengths(),
         group=problem.group if problem.q.shape[2] else 1,
+        mask=problem.mask,
     )
     workspace = Workspace(builder, rows, problem.scores, kernel, kernel.size("tile_rows"))
     dbias_accum = _plan_dbias_accum(builder, backward, kernel)
@@ -55,6 +57,8 @@ def plan_backward(builder: PlanBuilder, backward: Backward) -> None:
         grid = Grid(min(tiles, builder.device.multiprocessors), splits)
         arguments |= dense_order(builder, problem, kernel, grid, backward.deterministic)
         arguments |= workspace.arguments | _bias_arguments(dbias_accum, problem)
+        arguments |= dropout_arguments(problem.dropout)
+        arguments["surveys"] = _plan_survey(builder, problem, kernel, tiles, arguments)
         launch_tiles(builder, backward, kernel, grid, arguments)
     else:
         builder.excuse_inputs()
@@ -73,6 +77,28 @@ def has_keys(problem: Problem) -> bool:
 def choose_kernel(builder: PlanBuilder, problem: Problem, families: tuple[str, ...]) -> Kernel:
     load = partial(count_load, builder, problem)
     return builder.choose(candidates_for(builder.device, problem, *families), load, load)
+
+
+def _plan_survey(
+    builder: PlanBuilder, problem: Problem, main: Kernel, tiles: int, work: dict[str, Argument]
+) -> Argument:
+    """Launches the kernel that counts each tile's steps, if masks in arrays may skip some."""
+    if not problem.mask.has_arrays:
+        return 0
+    kernel = builder.kernel("backward_survey")
+    surveys = builder.scratch((tiles, kernel.size("survey_bytes")), "uint8").address
+    arguments = {
+        **work,
+        **mask_arguments(problem),
+        **{name: main.size(name) for name in ("tile_rows", "tile_keys")},
+        "query_rows": problem.q.shape[1],
+        "surveys": surveys,
+    }
+    resident = builder.device.multiprocessors * _SURVEY_BLOCKS
+    builder.launch(
+        kernel, min(ceil_div(32 * tiles, kernel.threads), resident), arguments, feeds=surveys
+    )
+    return surveys
 
 
 def _plan_dbias_accum(builder: PlanBuilder, backward: Backward, kernel: Kernel) -> View | None:

@@ -101,7 +101,7 @@ def dense_order(
             max(cached, heuristics.least_ordered_sets), heuristics.most_ordered_sets, sets
         )
     last = 1
-    if problem.mask.is_bounded:
+    if problem.mask.is_bounded or problem.mask.is_patterned:
         # The last section is wide enough for its short tiles to fill in behind its long ones.
         tiles = ceil_div(keys, kernel.size("tile_keys"))
         last = ceil_div(heuristics.backward_least_waves * grid.blocks, tiles)

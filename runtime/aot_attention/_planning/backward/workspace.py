@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..._plan import Address, Argument
-from ..core.arguments import scale_arguments, strided
+from ..core.arguments import pattern_arguments, scale_arguments, strided
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES
-from ..core.problem import UNBOUNDED, Lengths, Scores
+from ..core.problem import UNBOUNDED, Lengths, Mask, Scores
 from ..core.tiling import GAPS
 from ..core.view import View
 
@@ -32,6 +32,7 @@ class QueryRows(NamedTuple):
     grad_lse: View | None
     lengths: Lengths
     group: int  # consecutive heads that share a scale factor
+    mask: Mask = Mask()
 
 
 class Workspace:
@@ -51,9 +52,16 @@ class Workspace:
         words = self._preprocess.size("statistics_bytes") // 4
         self._statistics = builder.scratch((*shape, words), "float32")
         dq_rows = queries if is_packed else tiles * tile_rows
+        bounds: Argument = 0
+        if rows.mask.key_ranges is not None:
+            bounds = builder.scratch(
+                (tiles, self._preprocess.size("bounds_bytes")), "uint8"
+            ).address
         # The main kernel takes these too.
         self.arguments: dict[str, Argument] = {
             **scale_arguments(scores),
+            **pattern_arguments(rows.mask),
+            "range_bounds": bounds,
             "statistics": self._statistics.address,
             "dq_accum": builder.scratch((heads, dq_rows, columns), "float32").address,
             "counter": builder.scratch((4,), "int32").address,
@@ -70,7 +78,7 @@ class Workspace:
             "tile_rows": tile_rows,
             "accum_columns": columns,
             "dq_is_vectorized": main.size("dq_is_vectorized"),
-            "dq_needs_clearing": main.size("dq_needs_clearing"),
+            "dq_needs_clearing": int(main.size("dq_needs_clearing") or rows.mask.has_arrays),
             "sequences": batch,
             "query_rows": queries,
             "heads": max(heads, 1),
