@@ -107,7 +107,7 @@ def test_what_is_not_served_stays_with_torch_and_is_counted(device, active):
             return sdpa(q, q, q)
 
     calls = {
-        "dropout": lambda: sdpa(q, q, q, dropout_p=0.5),
+        "dropout": lambda: sdpa(q, q, q, dropout_p=1.0),
         "float64": lambda: sdpa(*[q.double()] * 3),
         "1024": lambda: sdpa(wide, wide, wide),
         "fused kernels off": in_math,

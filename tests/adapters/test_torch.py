@@ -199,8 +199,8 @@ def test_scaled_dot_product_attention_autocasts_compiles_and_refuses(device):
         out = compiled(q, q, q)
     assert out.dtype == torch.bfloat16
     close(out, functional.scaled_dot_product_attention(q, q, q))
-    with pytest.raises(Unsupported, match="no dropout"):
-        adapter.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+    with pytest.raises(InvalidArgument, match="dropout must be a number from 0 to below 1"):
+        adapter.scaled_dot_product_attention(q, q, q, dropout_p=1.5)
     with pytest.raises(InvalidArgument, match="enable_gqa=True"):
         adapter.scaled_dot_product_attention(q, q[:, :2], q[:, :2])
 

@@ -8,6 +8,7 @@ import torch as _torch  # noqa: F401
 
 from . import nsa
 from ._activation import Activation, activate
+from ._flex import from_flex_mask
 from ._functions import (
     append_kv,
     apply_rotary,
@@ -34,6 +35,7 @@ __all__ = [
     "attention_varlen",
     "attention_varlen_backward",
     "attention_with_kvcache",
+    "from_flex_mask",
     "merge_states",
     "mla_decode",
     "nsa",

@@ -24,6 +24,7 @@ from ._eager import PLAIN_TENSORS
 from ._functions import needs_gradient
 from ._heads_first import HEADS_OUTSIDE, TOKENS_OUTSIDE, Order, attend_heads_first, order_of
 from ._scaled_dot_product import attend_broadcast, is_batched
+from ._shards import is_dtensor
 
 _OPERATOR = "scaled_dot_product_attention"
 _SERVED_TYPES = PLAIN_TENSORS | {FakeTensor, FunctionalTensor}
@@ -129,6 +130,8 @@ def _attend(
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     _check(tensors, dropout_p, is_causal)
     options: dict[str, Any] = {"scale": scale, "causal": is_causal, "align": "top_left"}
+    if dropout_p:
+        options["dropout"] = dropout_p
     if not is_batched(query, key, value, enable_gqa):
         return attend_broadcast(query, key, value, attn_mask, enable_gqa, options).contiguous()
     options["bias"] = attn_mask
@@ -140,16 +143,21 @@ def _gpu_of(tensor: torch.Tensor) -> int | None:
     return tensor.get_device() if tensor.is_cuda else None
 
 
+def _is_served_shard(tensor: Any) -> bool:
+    """A DTensor that is divided in another way may be in torch's own context parallelism."""
+    if not is_dtensor(tensor) or tensor.ndim != 4:
+        return False
+    return all(p.is_replicate() or p.is_shard(0) or p.is_shard(1) for p in tensor.placements)
+
+
 def _check(tensors: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool) -> None:
     query, key, value, *masks = tensors
     if (gpu := _gpu_of(query)) is None:
         raise Unsupported(f"the tensors are on {query.device.type}, not on a CUDA GPU")
     for tensor in tensors:
-        if type(tensor) not in _SERVED_TYPES or tensor.is_nested:
+        if (type(tensor) not in _SERVED_TYPES or tensor.is_nested) and not _is_served_shard(tensor):
             kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
             raise Unsupported(f"an argument is a {kind}")
-    if dropout_p != 0:
-        raise Unsupported("the call has dropout")
     if torch._C._are_functorch_transforms_active():
         raise Unsupported("the call is under a transform of torch.func")
     cuda = torch.backends.cuda
@@ -166,7 +174,7 @@ def _check(tensors: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool)
         raise Unsupported("an argument has fewer than two axes")
     reason = _refusal(
         gpu, query.dtype, int(query.shape[-1]), int(value.shape[-1]),
-        masks[0].dtype if masks else None, needs_gradient(tensors, {}),
+        masks[0].dtype if masks else None, dropout_p, needs_gradient(tensors, {}),
     )  # fmt: skip
     if reason:
         raise Unsupported(reason)
@@ -174,16 +182,23 @@ def _check(tensors: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool)
 
 @cache
 def _refusal(
-    gpu: int, dtype: Any, dim: int, value_dim: int, mask_dtype: Any, is_training: bool
+    gpu: int,
+    dtype: Any,
+    dim: int,
+    value_dim: int,
+    mask_dtype: Any,
+    dropout: float,
+    is_training: bool,
 ) -> str | None:
     """Asks the planners, since it is too late once a graph runs or the backward pass has begun."""
     q, v = (SimpleNamespace(shape=(1, 128, 1, width), dtype=dtype) for width in (dim, value_dim))
     lse = SimpleNamespace(shape=(1, 1, 128), dtype=torch.float32)
     bias = mask_dtype and SimpleNamespace(shape=(128, 128), dtype=mask_dtype)
+    options = {"bias": bias, "dropout": dropout, "seed": 0, "device": gpu}
     try:
-        explain(forward.attention, q, q, v, bias=bias, device=gpu)
+        explain(forward.attention, q, q, v, **options)
         if is_training:
-            explain(backward.attention_backward, v, q, q, v, v, lse, bias=bias, device=gpu)
+            explain(backward.attention_backward, v, q, q, v, v, lse, **options)
     except Error as error:
         return str(error)
     return None
@@ -200,11 +215,14 @@ def _result_order(
     """The layout that torch would give the result, since callers take views of it.
 
     Its fused kernels follow the query's order of axes. The memory-efficient one, which is left when
-    the others refuse a mask or a value's width, always has the heads inside the tokens.
+    the others refuse a mask or a value's width, always has the heads inside the tokens. It alone
+    takes float32 and head dims over 256, and leaves grouped heads to the plain arithmetic.
     """
     strides = query.stride()
     if strides[3] != 1:  # Only torch's plain arithmetic takes it.
         return HEADS_OUTSIDE
+    if query.is_cuda and (query.itemsize == 4 or query.shape[3] > 256):
+        return TOKENS_OUTSIDE if query.shape[1] == key.shape[1] else HEADS_OUTSIDE
     order = order_of(strides)
     is_efficient = (
         order != TOKENS_OUTSIDE

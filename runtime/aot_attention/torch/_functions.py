@@ -10,11 +10,14 @@ from .._api import backward, cache, decode, forward, merge, mla, rotary, sparse,
 from .._api.declaration import adapter_module, declaration_of
 from .._api.derivatives import RULES
 from .._arrays.frameworks import GradientRefused
-from .._errors import Error
+from .._errors import Error, Unsupported
 from ._eager import Recorder, has_dispatch_mode, is_traced
 from ._flops import register_flops
 from ._gradients import register_gradient
+from ._jagged import attend_jagged
 from ._operator import OPERATORS, Operator
+from ._seeds import with_seed
+from ._shards import call_on_shards, is_dtensor
 
 _Parameters = ParamSpec("_Parameters")
 _Tensor = torch.Tensor
@@ -45,6 +48,19 @@ _ADAPTED: dict[str, Callable[..., Any]] = {}  # by the operation's name
 _RECORDERS: dict[str, Recorder] = {}  # of the functions that have a backward pass
 
 
+def _call_watched(
+    operator: Operator, first: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Jagged tensors and DTensors are unwrapped, and any other call goes to the operator."""
+    if is_dtensor(first):
+        return call_on_shards(operator, _ADAPTED[operator.name], operator.schema.bind(args, kwargs))
+    if isinstance(first, _Tensor) and first.is_nested:
+        if operator.name != "attention":
+            raise Unsupported(f"{operator.name} takes no nested tensor: pass its values()")
+        return attend_jagged(_ADAPTED["attention_varlen"], operator.schema.bind(args, kwargs))
+    return operator.call(args, kwargs)
+
+
 def adapt(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
     operator = Operator(declaration_of(function))
     if operator.results:
@@ -58,6 +74,7 @@ def adapt(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
     returns_new, written = bool(operator.results), frozenset(operator.destinations)
     cast = tuple(name for name in positional if name in _AUTOCAST) if first in _AUTOCAST else ()
     cast = cast if returns_new else ()
+    draws_seeds = operator.has_backward_kernel
 
     @wraps(function)
     def adapted(*args: Any, **kwargs: Any) -> Any:
@@ -65,8 +82,10 @@ def adapt(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
             args = (*[_autocast(value) for value in args[: len(cast)]], *args[len(cast) :])
             kwargs = {n: _autocast(value) if n in cast else value for n, value in kwargs.items()}
         tensor: Any = args[0] if args else kwargs.get(first)
+        if draws_seeds and kwargs.get("dropout"):
+            kwargs = with_seed(tensor, kwargs)
         if is_traced(tensor) or has_dispatch_mode():
-            return operator.call(args, kwargs)
+            return _call_watched(operator, tensor, args, kwargs)
         if _is_grad_enabled() and _any_requires_grad(*args, **kwargs):
             return recorder.call(args, kwargs)
         try:  # A meta tensor, or a `view` that requires grad, is refused before any launch.
@@ -90,6 +109,8 @@ def adapt(function: Callable[_Parameters, Any]) -> Callable[_Parameters, Any]:
 def call_deterministically(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The function of this name, with the deterministic backward pass whatever torch's setting."""
     args = [*[_autocast(value) for value in args[:3]], *args[3:]]
+    if kwargs.get("dropout"):
+        kwargs = with_seed(args[0], kwargs)
     if is_traced(args[0]) or has_dispatch_mode():
         return OPERATORS[name].call(args, kwargs, deterministic=True)
     if needs_gradient(args, kwargs):

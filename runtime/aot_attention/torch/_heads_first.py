@@ -17,12 +17,13 @@ from .._plan import ArraySpec, Call, Plan
 from .._planning.reading.options import output_dtype
 from ._eager import PLAIN_TENSORS, Passes, UsualNode, has_dispatch_mode, is_traced
 from ._functions import attention, attention_backward
+from ._seeds import with_seed
 
 # The order in memory of the batch (0), head (1) and token (2) axes, outermost first.
 Order: TypeAlias = tuple[int, ...]
 HEADS_OUTSIDE: Order = (0, 1, 2)
 TOKENS_OUTSIDE: Order = (0, 2, 1)
-_OPTIONAL_TENSORS = ("bias", "seqused_k", "sinks")
+_OPTIONAL_TENSORS = ("bias", "seqused_k", "sinks", "key_ranges", "block_mask", "seed")
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -38,6 +39,8 @@ def attend_heads_first(
     The result has its heads first too, and lies densely in this order. With no order it is
     `attention`'s own (batch, seqlen, heads, value_dim).
     """
+    if options.get("dropout"):
+        options = with_seed(query, options)
     names, tensors = [], []
     is_usual = not is_traced(query) and not query.is_meta
     for name in _OPTIONAL_TENSORS:
@@ -93,7 +96,7 @@ def _forward_with_views(order: Order | None, q: Any, k: Any, v: Any, **options: 
         return results
     has_lse = "return_lse" in options
     out = (results[0] if has_lse else results).transpose(1, 2)
-    if order != TOKENS_OUTSIDE:
+    if order != TOKENS_OUTSIDE and not out.is_nested:
         out = out.permute(*order, 3).contiguous().permute(*[order.index(i) for i in range(3)], 3)
     # Only a node asks for the LSE, and autograd restricts what is done to a view that one returns.
     return (out.detach(), results[1]) if has_lse else out
@@ -115,9 +118,16 @@ def _plan_forward(plan: Callable[[Call], Plan], order: Order | None, call: Call)
 
 
 def _plan_backward(plan: Callable[[Call], Plan], order: Order | None, call: Call) -> Plan:
-    """Each gradient has its input's order, so that autograd need not copy it."""
+    """Each gradient has its input's order, so that autograd need not copy it.
+
+    A model that wants its tokens outside had them so in its projections, where the gradients go,
+    even if its cache has reordered the keys and values since.
+    """
     inputs = {f"grad_{name}": call.arrays[name] for name in "qkv"}
-    gradients = {name: _dense(x.shape, x.dtype, order_of(x.strides)) for name, x in inputs.items()}
+    gradients = {
+        name: _dense(x.shape, x.dtype, TOKENS_OUTSIDE if order is None else order_of(x.strides))
+        for name, x in inputs.items()
+    }
     names = ("q", "k", "v") if order is None else ("q", "k", "v", "out", "grad_out")
     call = call._replace(options={**call.options, "return_grad_bias": False})
     return _plan_swapped(plan, call, names, gradients)

@@ -9,6 +9,7 @@ import torch
 from .._api.types import Align
 from .._errors import InvalidArgument, Unsupported
 from ._heads_first import attend_heads_first
+from ._jagged import check_layout
 from ._numbers import as_number
 
 
@@ -27,8 +28,8 @@ def scaled_dot_product_attention(
 
     The result lies in memory as a dense (..., seqlen, heads, dim) tensor.
     """
-    if dropout_p != 0:
-        raise Unsupported(f"dropout_p is {dropout_p}, and there is no dropout: pass 0.0")
+    if query.is_nested or key.is_nested:
+        _check_jagged(query, key, attn_mask)
     align: Align = "top_left"
     if attn_mask is not None and _is_causal_bias(attn_mask):
         align = _alignment(attn_mask, is_causal, query, key)
@@ -43,6 +44,8 @@ def scaled_dot_product_attention(
         "causal": is_causal,
         "align": align,
     }
+    if dropout_p:
+        options["dropout"] = as_number("dropout_p", dropout_p)
     if is_batched(query, key, value, enable_gqa):
         options["bias"] = attn_mask
         return attend_heads_first(query, key, value, options)
@@ -67,11 +70,26 @@ def attend_broadcast(
     enable_gqa: bool,
     options: dict[str, Any],
 ) -> torch.Tensor:
+    if query.is_nested:
+        raise InvalidArgument(
+            f"jagged tensors do not broadcast, but query is {tuple(query.shape)} and key is "
+            f"{tuple(key.shape)}. For grouped heads, pass enable_gqa=True."
+        )
     rows, query, key, value = _broadcast(query, key, value, enable_gqa)
     if mask is not None and len(rows) > 3 and mask.ndim > 3:
         mask = mask.expand(*rows[:-2], -1, -1, -1).flatten(0, -4)
     out = attend_heads_first(query, key, value, {**options, "bias": mask})
     return out.reshape(*rows, out.shape[-1])
+
+
+def _check_jagged(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> None:
+    check_layout("query", query)
+    check_layout("key", key)
+    if not query.is_nested or mask is not None or query.ndim != 4:
+        raise Unsupported(
+            "with jagged tensors, query must be a jagged (batch, heads, seqlen, dim), "
+            "and attn_mask must be None"
+        )
 
 
 def _is_causal_bias(mask: Any) -> bool:

@@ -41,7 +41,7 @@ def _map(operator: Operator, count: int, places: Any, flat: tuple[Any, ...]) -> 
     axes, arguments = axes_of(operator.name, shapes), operator.schema.unflatten(flat)
     present = [name for name in operator.results if has_result(name, arguments)]
     batch = _merged_batch(operator.name, axes, shapes, mapped, present)
-    if batch is None:
+    if batch is None or arguments.get("dropout"):  # Its masks follow the places in the batch.
         steps = ({name: stack[step] for name, stack in mapped.items()} for step in range(count))
         looped = [operator.listed(operator.op(*(slots | step).values())) for step in steps]
         results = [torch.stack(parts) for parts in zip(*looped, strict=True)]
