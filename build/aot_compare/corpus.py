@@ -100,9 +100,15 @@ def _scores(draw: _Draw, batch: int, given: Arguments) -> Arguments:
         **draw.some(0.5, causal=True),
         **draw.some(0.12, window=window, align="top_left", scale=0.3, pack_gqa=draw.chance(0.5)),
         **draw.some(0.08, softcap=30.0, alibi_slopes=Array((batch, heads), "float32")),
+        **draw.some(0.04, chunk=draw.size(8192, 16)),
         **draw.some(0.08, sinks=Array((heads,), "float32")),
         **draw.some(0.06, **{f"{name}_scale": draw.choice(scales) for name in "qkv"}),
     }
+
+
+def _ranges_and_dropout(draw: _Draw, q: Array) -> Arguments:
+    dropout = {"dropout": 0.1, "seed": draw.one_of(7, Array((2,)))} if draw.chance(0.06) else {}
+    return dropout | draw.some(0.06, key_ranges=Array((*q.shape[:-2], 2)))
 
 
 def _pages(draw: _Draw, batch: int, keys: int) -> tuple[tuple[int, int], Arguments]:
@@ -118,6 +124,11 @@ def _batched(draw: _Draw, is_forward: bool = True) -> Arguments:
     given = _operands(draw, (batch, queries), (batch, keys), fp8=is_forward)
     given |= _scores(draw, batch, given)
     given |= draw.some(0.12, seqused_q=Array((batch,)), seqused_k=Array((batch,)))
+    given |= _ranges_and_dropout(draw, given["q"])
+    if draw.chance(0.06):
+        side, heads = draw.one_of(64, 128), draw.one_of(1, given["q"].shape[2])
+        blocks = Array((batch, heads, -(-queries // side), -(-keys // side)), "bool")
+        given |= {"block_mask": blocks, "mask_block": side}
     if draw.chance(0.2) and queries * keys < 2**24:
         sizes = (batch, given["q"].shape[2], queries)
         dtype = draw.one_of("bool", "float32", given["out"].dtype)
@@ -134,6 +145,7 @@ def _packed(draw: _Draw, is_forward: bool = True) -> Arguments:
     given = _operands(draw, (tokens,), key_rows, fp8=is_forward) | table
     given |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), Array((batch + 1,)))
     given |= _scores(draw, batch, given)
+    given |= _ranges_and_dropout(draw, given["q"])
     given |= draw.some(0.2, seqused_k=Array((batch,)), num_splits=draw.size(256))
     given |= draw.some(0.2, max_seqlen_q=tokens, max_seqlen_k=tokens)
     return given | (_maybe_lse(draw, given["q"]) if is_forward else {})

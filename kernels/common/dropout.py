@@ -45,8 +45,12 @@ QUERIES, KEYS = Axis(0x915F77F5, 0x85EBCA6B), Axis(0x2C9277B5, 0xC2B2AE35)
 
 def read_seed(p: Parameters) -> Int64:
     is_array = p.seed_words != 0
-    low, high = (Int64(load_entry(p, "seed_words", is_array, word=Int32(i))) for i in (0, 1))
-    return p.seed | (low & 0xFFFFFFFF) | (high << 32)
+    words = (load_entry(p, "seed_words", is_array, word=Int32(i)) for i in (0, 1))
+    return p.seed | join_words(*words)
+
+
+def join_words(low: Int32, high: Int32) -> Int64:
+    return (Int64(low) & 0xFFFFFFFF) | (Int64(high) << 32)
 
 
 def stream_of(seed: Int64, sequence: Int32, head: Int32) -> Int32:

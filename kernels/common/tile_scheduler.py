@@ -10,12 +10,13 @@ For example, two thread blocks take head sets A to D, of 2 tiles each, with C an
     thread block 0:  A1 B0  C1  D0
     thread block 1:  A0 B1  D1  C0
 
-Ragged sequences go through the sequence table, with a counter.
+Ragged sequences go through the sequence table, with a counter. So do sequences of one length whose
+masks are arrays, through work_order.py.
 """
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Constexpr, Int32, const_expr, cute, select_
+from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, select_
 
 from aot_build.declaration import Parameters
 
@@ -23,6 +24,7 @@ from ..hardware import memory, ptx
 from .parameters import Group
 from .sequences import COUNTER_WORD, TILES_WORD, Sequence, find_record, read_record
 from .split_table import read_splits
+from .work_order import item_of, split_item
 
 ORDER: Group = {
     "sequence_tiles": "i32",  # n, the tiles of one head set of one sequence
@@ -80,18 +82,32 @@ def uniform_work(p: Parameters, number: Int32) -> Work:
         tile, head_set = ptx.divide(rank, p.tail_sets)
         tile, head_set = n - 1 - tile, p.paired_sets + head_set
     batch, head_set = ptx.divide(head_set, p.head_sets)
+    return Work(exists, _whole_sequence(p, batch), tile, head_set)
+
+
+def ordered_work(p: Parameters, number: Int32) -> Work:
+    """Claims the next item of the WORK_ORDER. A whole warp calls it."""
+    rank = _claim(p.work_order, number)
+    batch, head_set, tile = split_item(p, item_of(p, rank))
+    return Work(rank < p.work_items, _whole_sequence(p, batch), tile, head_set)
+
+
+def _whole_sequence(p: Parameters, batch: Int32) -> Sequence:
     zero = Int32(0)
-    sequence = Sequence(batch, zero, p.query_rows, p.query_rows, batch, zero, p.key_rows)
-    return Work(exists, sequence, tile, head_set)
+    return Sequence(batch, zero, p.query_rows, p.query_rows, batch, zero, p.key_rows)
+
+
+def claim_item(p: Parameters, number: Int32) -> Int32:
+    """The next work item of the table. A whole warp calls it."""
+    return _claim(p.sequence_table + COUNTER_WORD * 4, number)
 
 
 @cute.jit
-def claim_item(p: Parameters, number: Int32) -> Int32:
-    """The next work item of the table. A whole warp calls it."""
+def _claim(counter: Int64, number: Int32) -> Int32:
     item = Int32(cute.arch.block_idx()[0])
     if number > 0:
         if cute.arch.lane_idx() == 0:
-            item = memory.atomic_increment(p.sequence_table + COUNTER_WORD * 4)
+            item = memory.atomic_increment(counter)
         item = Int32(cute.arch.shuffle_sync(item, 0)) + cute.arch.grid_dim()[0]
     return item
 

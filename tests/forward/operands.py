@@ -51,3 +51,9 @@ def factors(rng, *shape):
 
 def slopes(rng, *shape):
     return rng.uniform(0.005, 0.1, shape).astype(np.float32)
+
+
+def random_ranges(rng, *shape, keys):
+    """Some are empty, and some reach outside the keys."""
+    starts = rng.integers(-20, keys, shape)
+    return np.stack([starts, starts + rng.integers(-5, keys // 2, shape)], -1).astype(np.int32)

@@ -8,7 +8,7 @@ from checking import FP8, check, guarded, ints, normal, output_dtype
 from device_views import padded, shifted, stepped, transposed
 from model_like import GROUPS, ModelLike
 
-from .operands import Heads, factors, slopes
+from .operands import Heads, factors, random_ranges, slopes
 
 EMULATED_DRAWS, DRAWS = 60, 250
 
@@ -105,6 +105,22 @@ class Draw:
         self.options["page_table"] = table
         return operands
 
+    def add_masks_and_dropout(self):
+        """Only `chunk` works with FP8."""
+        (q, k, *_), rng = self.args, self.rng
+        is_fp8 = k.dtype == FP8
+        if is_fp8 or self.chance(0.3):
+            self.options["chunk"] = self.pick(1, 64, 128, *map(int, rng.integers(2, 500, 3)))
+        if not is_fp8 and self.chance(0.5):
+            self.options |= {"dropout": self.pick(0.1, 0.6), "seed": int(rng.integers(2**63))}
+        if not is_fp8 and self.chance(0.5):
+            self.options["key_ranges"] = random_ranges(rng, *q.shape[:-2], keys=max(self.keys))
+        if not is_fp8 and self.kind == "batched" and self.chance(0.7):
+            side = self.options["mask_block"] = self.pick(64, 128)
+            sizes = q.shape[0], q.shape[2], -(-q.shape[1] // side), -(-k.shape[1] // side)
+            blocks = rng.random([self.pick(1, size, size) for size in sizes]) < 0.6
+            self.options["block_mask"] = self._layout(blocks)
+
     def _layout(self, array, may_copy=True):
         if self.chance(0.6):
             return array
@@ -121,17 +137,25 @@ class Draw:
         return "\n".join(lines + [f"{name}: {brief(value)}" for name, value in named.items()])
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        seed if seed < EMULATED_DRAWS else pytest.param(seed, marks=pytest.mark.gpu)
-        for seed in range(DRAWS)
-    ],
-)
+def seeds(emulated):
+    return [n if n < emulated else pytest.param(n, marks=pytest.mark.gpu) for n in range(DRAWS)]
+
+
+@pytest.mark.parametrize("seed", seeds(EMULATED_DRAWS))
 def test_random_calls(arch, request, seed):
+    check_draw(request, seed, Draw(seed, arch))
+
+
+@pytest.mark.parametrize("seed", seeds(EMULATED_DRAWS // 4))
+def test_random_calls_with_masks_and_dropout(arch, request, seed):
+    draw = Draw(DRAWS + seed, arch)
+    draw.add_masks_and_dropout()
+    check_draw(request, seed, draw)
+
+
+def check_draw(request, seed, draw):
     if seed % 2:
         request.getfixturevalue("eager_splits")
-    draw = Draw(seed, arch)
     multiprocessors = draw.pick(None, 1, 3)
     print(f"{draw}\nmultiprocessors: {multiprocessors}")
     with _driver.override(multiprocessors=multiprocessors):

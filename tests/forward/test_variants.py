@@ -3,7 +3,7 @@
 import pytest
 
 from aot_attention._launch import driver as _driver
-from checking import FP8, Prepared, judge, normal, output_dtype
+from checking import FP8, Prepared, ints, judge, normal, output_dtype
 from plugins.testbed import TESTBED, preferring
 
 from .operands import Heads, factors, slopes
@@ -36,6 +36,11 @@ def check_variant(rng, kernel, *, batch, heads, tiles, causal):
     if config.get("modifiers"):
         bias = normal(rng, (queries, keys), output_dtype(q))
         options |= {"softcap": 5.0, "alibi_slopes": slopes(rng, heads), "bias": bias}
+    if config.get("patterns"):
+        blocks = rng.random((heads, -(-queries // 64), -(-keys // 64))) < 0.7
+        options |= {"key_ranges": ints(5, keys - 9), "block_mask": blocks, "mask_block": 64}
+    if config.get("dropout"):
+        options |= {"dropout": 0.25, "seed": 11}
     if k.dtype == FP8:
         options |= {"k_scale": factors(rng, batch, heads), "v_scale": 0.7}
     call = Prepared("attention", q, k, v, **options)

@@ -31,9 +31,9 @@ class Call(NamedTuple):
         return lambda: [array for array in call() if array is not None]
 
 
-def _forward(rng, size, dtype=DTYPE, kv_dtype=None, bias=False):
+def _forward(rng, size, dtype=DTYPE, kv_dtype=None, bias=False, **options):
     """A negative scale makes the kernel rewrite Q in shared memory."""
-    options = {"scale": -0.1, "return_lse": True}
+    options |= {"scale": -0.1, "return_lse": True}
     q = normal(rng, (1, 200 * size, 2 * size, 128), dtype)
     k, v = (normal(rng, (1, 600 * size, 2 * size, 128), kv_dtype or dtype) for _ in "kv")
     if bias:
@@ -87,6 +87,9 @@ def _backward(rng, size, dim, value_dim=128, **options):
 CALLS = {
     "forward": _forward,
     "forward-bias": partial(_forward, bias=True),
+    "forward-ranges": partial(_forward, key_ranges=ints(70, 2**30)),
+    "forward-bias-ranges": partial(_forward, bias=True, key_ranges=ints(70, 2**30)),
+    "forward-ranges-gathered": partial(_gathered, key_ranges=ints(70, 2**30)),
     "forward-fp8": partial(_forward, dtype=FP8),
     "forward-fp8-cache": partial(_forward, kv_dtype=FP8),
     "forward-gathered": _gathered,

@@ -6,9 +6,11 @@
 // With one stage, V arrives while K is multiplied and the next K while V is: two barriers a block.
 // With two, the next K and V arrive together: one barrier a block.
 
+#include "forward/ampere/dropout.cuh"
 #include "forward/ampere/output.cuh"
 #include "forward/ampere/paging.cuh"
 #include "forward/ampere/scores.cuh"
+#include "forward/ampere/search.cuh"
 #include "variant.h"
 
 namespace aot {
@@ -20,7 +22,6 @@ using ValueTile = Tile<kTileKeys, kValueDim, kWarps, EightToALane>;
 
 constexpr int kWarpRows = QueryTile::kWarpRows, kLaneRows = kWarpRows / 8;
 constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
-constexpr int kNoBlock = -1;
 
 // Queries that move to registers lie over the second stage. The output leaves through their tile.
 constexpr bool kOverlaysQueries = kHoldsQueries && kStages == 2;
@@ -37,7 +38,8 @@ struct alignas(128) Shared {
   char tiles[cute::max(kStages * kStageBytes, kQueryOffset + QueryTile::kBytes)];
   Task task;
 };
-static_assert(sizeof(Shared) == kSharedBytes);
+// With dropout, a DropoutRow for each row of the tile follows.
+static_assert(sizeof(Shared) + kHasDropout * kTileRows * sizeof(DropoutRow) == kSharedBytes);
 
 // A tile's blocks of keys, as spans of their numbers, and the order in which it visits them.
 struct KeyWalk {
@@ -98,13 +100,18 @@ CUTE_DEVICE void forward(Parameters const& p, Shared& shared) {
   KeyLoader<KeyTile> const keys(key_array(p), work, thread);
   KeyLoader<ValueTile> const values(value_array(p), work, thread);
 
-  int block = walk.next(walk.all.end);
+  BlockSearch<kTileKeys> search{walk.all.end};
+  int block = kHasPatterns ? search.next(p, work, walk.all.first) : walk.next(walk.all.end);
   if (block != kNoBlock) {
     start_queries(queries, p, work, thread);
     keys.start({stage}, p, work, seen.any, block);
     if (kStages == 2) values.start({stage + KeyTile::kBytes}, p, work, seen.any, block);
   }
   if (threadIdx.x == 0) shared.task = {work, scales, seen.any};
+  DropoutRow* const dropout_rows = reinterpret_cast<DropoutRow*>(&shared + 1);
+  if (kHasDropout && p.drop_threshold && threadIdx.x < kTileRows) {
+    dropout_rows[threadIdx.x] = dropout_row(p, work, threadIdx.x);
+  }
   __syncthreads();
   Task const& task = shared.task;
 
@@ -130,7 +137,12 @@ CUTE_DEVICE void forward(Parameters const& p, Shared& shared) {
         loader.start({address}, p, task.work, task.wanted, index);
       }
     };
-    bool const is_fp8 = !is_plain && p.kv_bytes == 1, is_seen = is_plain || walk.seen.holds(block);
+    bool const is_fp8 = !is_plain && p.kv_bytes == 1;
+    bool is_seen = is_plain || walk.seen.holds(block), is_unmasked = walk.unmasked.holds(block);
+    if (kHasPatterns && is_seen) {
+      Kept const kept = kept_in_warp<kWarpRows>(p, task.work, block * kTileKeys);
+      is_seen = kept.by_any, is_unmasked &= kept.by_all;
+    }
     KeyTile const key_tile{stage};
     ValueTile const value_tile{stage + KeyTile::kBytes};
 
@@ -162,7 +174,7 @@ CUTE_DEVICE void forward(Parameters const& p, Shared& shared) {
       if constexpr (!is_plain) {
         int const first_key = block * kTileKeys;
         if (is_modified) modify_scores<Format>(scores, p, task.work, task.scales.score, first_key);
-        if (!walk.unmasked.holds(block)) apply_mask(scores, p, task.work, first_key);
+        if (!is_unmasked) apply_mask(scores, p, task.work, first_key);
       }
       softmax.advance(scores, output);
     }
@@ -174,18 +186,28 @@ CUTE_DEVICE void forward(Parameters const& p, Shared& shared) {
       if (next != kNoBlock) start(keys, stage, next);
     }
 
-    if (is_seen) {
+    auto const add_block = [&](auto const& drop) {
       CUTE_UNROLL
       for (int step = 0; step < kTileKeys / 16; ++step) {
         softmax.exponentiate(scores, step);
+        drop(step);
         add_values<Format>(output, thread, weight_operand<Format>(scores, step), value_tile, step);
       }
+    };
+    if (kHasDropout && is_seen && p.drop_threshold) {
+      Dropout<kLaneRows> const dropout(dropout_rows, block * kTileKeys);
+      add_block([&](int step) { dropout.drop(scores, p, step); });
+    } else if (is_seen) {
+      add_block([](int) {});
     }
     block = next;
   };
 
   CUTE_NO_UNROLL
-  while (block != walk.plain.end - 1) visit(cute::false_type{}, walk.next(block));
+  while (block != walk.plain.end - 1) {
+    visit(cute::false_type{},
+          kHasPatterns ? search.next(p, task.work, walk.all.first) : walk.next(block));
+  }
   if constexpr (kHasPlainLoop) {
     CUTE_NO_UNROLL
     while (block != kNoBlock) {

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from aot_build.declaration import Declaration
 
+from ...common.dropout import DROPOUT
 from ...common.mask import MASK
 from ...common.parameters import MODIFIERS, OUTPUT, PAGING, SCALES, TILING, Group, strided
+from ...common.patterns import PATTERNS
 from ...common.split_table import SPLITS
+from ...common.work_order import WORK_ORDER
 
 _TASK_BYTES = 128  # the thread block's record of its work, after the tiles
+_DROPOUT_ROW_BYTES = 8
 
 _OWN: Group = {
     "key_width": "i32",  # of q and k: a multiple of 8, at most head_dim
@@ -38,11 +42,14 @@ class Config:
     # A second loop with no branches. Its gain is 8% at head dim 64; at 128 it is 1%, and the
     # registers that it costs slow a bias by 14%.
     plain_loop: bool = True
+    patterns: bool = False  # key_ranges and block_mask
+    dropout: bool = False
 
 
 def declare(config: Config) -> Declaration:
     _check(config)
     shared_bytes = _tile_bytes(config) + _TASK_BYTES
+    shared_bytes += config.dropout * config.tile_rows * _DROPOUT_ROW_BYTES
     return Declaration(
         parameters={
             **strided("q", "batch", "row", "head"),
@@ -56,6 +63,10 @@ def declare(config: Config) -> Declaration:
             **OUTPUT,
             **SPLITS,
             **_OWN,
+            # The source names these in every variant, and reads them only with their settings.
+            **PATTERNS,
+            **WORK_ORDER,
+            **DROPOUT,
         },
         threads=32 * config.warps,
         shared_bytes=shared_bytes,
@@ -69,6 +80,8 @@ def declare(config: Config) -> Declaration:
             "kTileRows": config.tile_rows,
             "kTileKeys": config.tile_keys,
             "kHasPlainLoop": config.plain_loop,
+            "kHasPatterns": config.patterns,
+            "kHasDropout": config.dropout,
             "kStages": config.stages,
             "kWarps": config.warps,
             "kHoldsQueries": config.holds_queries,
@@ -94,5 +107,9 @@ def _check(config: Config) -> None:
         raise ValueError("tile_rows must be 16 or 32 times warps, and at most 256")
     if config.tile_keys % 32 or config.tile_keys / config.warps not in (4, 8, 16, 32):
         raise ValueError("tile_keys must be a multiple of 32, and 4, 8, 16 or 32 times warps")
+    if (config.patterns or config.dropout) and config.tile_keys not in (32, 64):
+        raise ValueError("patterns and dropout need tile_keys of 32 or 64")
+    if config.patterns and config.plain_loop:
+        raise ValueError("patterns need plain_loop = false")
     if config.stages not in (1, 2):
         raise ValueError(f"stages must be 1 or 2, not {config.stages}")

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.cuh"
+#include "patterns.cuh"
 #include "work.cuh"
 
 namespace aot {
@@ -17,8 +18,9 @@ CUTE_DEVICE Span keys_of(Parameters const& p, Sequence const& sequence, int toke
   int const chunk_start = chunks_before * p.chunk;
   // The chunk of a position before the first key holds no key.
   int const chunk_end = p.chunk_multiplier && own < 0 ? 0 : chunk_start + p.chunk;
-  return {max(own - p.window_left, chunk_start),
-          min(max(own + p.window_right + 1, 0), min(chunk_end, sequence.key_length))};
+  Span const keys{max(own - p.window_left, chunk_start),
+                  min(max(own + p.window_right + 1, 0), min(chunk_end, sequence.key_length))};
+  return kHasPatterns ? within_range(keys, p, sequence, token) : keys;
 }
 
 // The keys that any of some rows sees, and those that all see: `keys_of_any` and `keys_of_all`.
@@ -26,11 +28,26 @@ struct RowKeys {
   Span any, all;
 };
 
+// Ranges follow no order, so a whole warp looks at each token from `first` to `last`.
+CUTE_DEVICE RowKeys keys_of_each(Parameters const& p, Sequence const& sequence, int first,
+                                 int last) {
+  Span any{sequence.key_length, 0}, all{0, sequence.key_length};
+  CUTE_NO_UNROLL
+  for (int token = first + Thread{}.lane; token <= last; token += 32) {
+    Span const keys = keys_of(p, sequence, token);
+    if (!keys.empty()) any = {min(any.first, keys.first), max(any.end, keys.end)};
+    all = {max(all.first, keys.first), min(all.end, keys.end)};
+  }
+  return {{__reduce_min_sync(kAllLanes, any.first), __reduce_max_sync(kAllLanes, any.end)},
+          {__reduce_max_sync(kAllLanes, all.first), __reduce_min_sync(kAllLanes, all.end)}};
+}
+
 CUTE_DEVICE RowKeys keys_of_rows(Parameters const& p, Work const& work, int first_row, int rows) {
   int const first = work.first_token + Work::token_in_tile(p, first_row);
   int const last =
       min(work.first_token + Work::token_in_tile(p, first_row + rows - 1), work.token_end(p) - 1);
   if (first > last) return {};
+  if (kHasPatterns && p.key_ranges) return keys_of_each(p, work.sequence, first, last);
   Span const earliest = keys_of(p, work.sequence, first);
   Span const latest = keys_of(p, work.sequence, last);
   return {{earliest.first, latest.end}, {latest.first, earliest.end}};
@@ -64,8 +81,11 @@ CUTE_DEVICE void apply_mask(Fragment<Rows, Columns>& scores, Parameters const& p
   auto const bits_below = [](int count) { return (1u << min(max(count, 0), 8)) - 1; };
   CUTE_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    int const token = work.row(p, thread.warp * 8 * Rows + warp_row(thread, row)).token;
-    Span const keys = keys_of(p, work.sequence, token);
+    Row const own = work.row(p, thread.warp * 8 * Rows + warp_row(thread, row));
+    Span keys = keys_of(p, work.sequence, own.token);
+    if (kHasPatterns && p.block_mask) {
+      if (!is_block_kept(p, work.sequence.batch, own.head, own.token, first_key)) keys = {};
+    }
     CUTE_UNROLL
     for (int run = 0; run < Columns / 8; ++run) {
       int const key = first_key + first_key_of_run(thread, run);

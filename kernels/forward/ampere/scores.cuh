@@ -17,6 +17,7 @@ CUTE_DEVICE Scales read_scales(Parameters const& p, Work const& work) {
     return array ? read<float>(array, index) : 1.f;
   };
   Scales scales{p.scale * p.q_scale * p.k_scale, p.v_scale};
+  if (kHasDropout) scales.output *= p.keep_scale;
   if (work.sequence.query_length && (p.q_scales || p.k_scales || p.v_scales)) {
     scales.score *= entry(p.q_scales, p.q_scales_batch_stride, p.q_scales_head_stride) *
                     entry(p.k_scales, p.k_scales_batch_stride, p.k_scales_head_stride);

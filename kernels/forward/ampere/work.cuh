@@ -73,9 +73,14 @@ CUTE_DEVICE bool find_work(Work& work, Parameters const& p, Thread thread) {
     work.sequence = {0, 0, p.query_rows, p.query_rows, 0, 0, p.key_rows};
     streams *= p.records;
   }
+  bool const is_ordered = kHasPatterns && p.work_order;  // see common/work_order.py
+  if (is_ordered && index >= p.first_ordered) {
+    index = read<int>(p.work_order, 1 + index - p.first_ordered);
+  }
   uint32_t const tiles = uint32_t(work.sequence.query_rows + p.tile_tokens - 1) / p.tile_tokens;
   Place const place =
-      place_in_sections(index, streams, tiles * work.splits.count, p.section_streams);
+      is_ordered ? Place{index / tiles, tiles - 1 - index % tiles}
+                 : place_in_sections(index, streams, tiles * work.splits.count, p.section_streams);
   uint32_t const batch = place.stream / head_sets, set = place.stream % head_sets;
   work.sequence.batch += batch;
   work.sequence.key_batch += batch;

@@ -14,7 +14,8 @@ CONVERTER_WARPS = 2
 _MOST_LOADED_STAGES = 4
 # The scheduler can be two tiles ahead of the consumers and writing a third.
 RECORD_SLOTS = 4
-RECORD_BYTES = 80
+RECORD_BYTES = 96
+LIST_SLOTS, ENTRY_BYTES = 8, 8  # of the list of visible blocks
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Config:
     untransposed_stages: int = 2  # FP8: of V as it is loaded
     pingpong: bool = True  # whether consumers issue their products in a fixed order
     early_keys: int = 16  # 16-bit: exponentiated while the previous block's PV still runs
+    patterns: bool = False  # key_ranges and block_mask
+    dropout: bool = False
 
     def __post_init__(self) -> None:
         rules = {
@@ -49,6 +52,11 @@ class Config:
             "untransposed_stages must be at least 1": self.untransposed_stages >= 1,
             "query_stages must be 1 or 2": self.query_stages in (1, 2),
             "fp8_cache needs a 16-bit dtype": not (self.fp8_cache and self.is_fp8),
+            "patterns and dropout need 16-bit keys, and tile_keys of 64 or 128": (
+                not (self.patterns or self.dropout)
+                or (self.tile_keys in (64, 128) and not self.converts)
+            ),
+            "patterns need under 8 stages": not self.patterns or self.stages < LIST_SLOTS,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -123,9 +131,12 @@ class SharedStorage(Arena):
         self.store_chunks = 4 if self.size + warps * 512 + 1024 <= SHARED_LIMIT else 2
         self._scratch = self._take(warps * self.store_chunks * 128)
         self.records = self._take(RECORD_SLOTS * RECORD_BYTES)
+        if config.patterns:
+            self.entries = self._take(LIST_SLOTS * ENTRY_BYTES)
+            self.entry_pipeline = self._pipeline(LIST_SLOTS, *[Side(1, Proxy.GENERIC)] * 2)
         # Nothing releases a record: waiting for Q's buffer keeps the scheduler from overtaking.
         self.record_pipeline = self._pipeline(RECORD_SLOTS, *[Side(1, Proxy.GENERIC)] * 2)
-        # The loader releases this near the end of a tile.
+        # The loader, or else the lister, releases this near the end of a tile.
         self.tile_wanted = self._pipeline(1, *[Side(1, Proxy.NONE)] * 2)
         buffers = {
             name: Buffer(tile, addresses[name], self._pipeline(stages, filling, releasing))

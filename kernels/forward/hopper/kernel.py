@@ -7,35 +7,43 @@ stores a tile while they score the next tile's first block. Consumers issue prod
 (ping-pong), so the tensor cores never idle. FP8 has too few registers for those overlaps, and
 relies on the other consumers to fill its waits.
 
+With `patterns`, warp 3 lists the visible blocks, and warp 2 alone gathers.
+
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, select_
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
-from ...common.mask import MASK, KeyBlocks, Mask, keep_columns
+from ...common.dropout import DROPOUT, DropoutRow, join_words, stream_of
+from ...common.mask import MASK, keep_columns
 from ...common.parameters import OUTPUT, PAGING, SCALES, TILING, Group, any_float
+from ...common.patterns import PATTERNS
 from ...common.split_table import SPLITS
 from ...common.tile_scheduler import ORDER
+from ...common.work_order import WORK_ORDER
 from ...hardware import memory, ptx, tma, wgmma
-from ...hardware.formats import ELEMENT_BYTES, ELEMENT_TYPES
+from ...hardware.formats import ELEMENT_BYTES, ELEMENT_TYPES, unpack_pair
 from ...hardware.fragments import THREAD_ROWS, by_rows, pack_as_operand, scale_rows
 from ...hardware.warp import uniform
+from .block_list import follow_list, list_blocks
 from .config import Config, SharedStorage
 from .converter import convert_blocks
-from .gather import GATHERED, gather_blocks
-from .loader import load_blocks
+from .gather import GATHERED, gather_block, gather_blocks
+from .loader import load_blocks, load_listed_block
 from .modifiers import BlockModifiers, read_slopes
 from .output import finish_row, store_output
 from .promotion import PromotedProduct
 from .rows import Rows
 from .softmax import Fp8Softmax, SpeculativeSoftmax
-from .tile import await_tile, read_tile
+from .tile import Tile, await_tile, read_tile
 from .tile_scheduler import schedule_tiles
+from .walks import ListWalk, RunWalk
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's, by consumers
 _PINGPONG_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index
@@ -43,17 +51,11 @@ _PINGPONG_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's in
 _SHARED_BASE = 1024
 
 
-class KeyWalk(NamedTuple):
-    """A tile's blocks of keys, which it takes from the last back."""
+class TileState(Traced):
+    """What a consumer keeps in registers for a whole tile."""
 
-    number: Int32  # of the tile
-    first_key: Int32
-    clear_first: Int32  # this warp needs no mask on a block that starts from here to clear_last
-    clear_last: Int32
-    scale: Float32
-
-    def needs_mask(self, key: Int32) -> Boolean:
-        return (key < self.clear_first) | (key > self.clear_last)
+    def __init__(self, number: Int32, walk: Any, scale: Float32, drops: list[DropoutRow]) -> None:
+        self.number, self.walk, self.scale, self.drops = number, walk, scale, drops
 
 
 def declare(config: Config) -> Declaration:
@@ -80,6 +82,10 @@ def declare(config: Config) -> Declaration:
             "softcap": "f32",
             **any_float("alibi_slopes", "batch", "head"),
         }
+    if config.patterns:
+        parameters |= PATTERNS | WORK_ORDER
+    if config.dropout:
+        parameters |= DROPOUT
     shared = SharedStorage(config, base=0)
     return Declaration(
         parameters=parameters,
@@ -121,6 +127,8 @@ def run(config: Constexpr, p: Parameters) -> None:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == 0:
             schedule_tiles(config, p, shared)
+        elif const_expr(config.patterns):
+            _produce_listed(config, p, shared, warp)
         elif warp == 1:
             load_blocks(config, p, shared)
         elif const_expr(config.converts):
@@ -133,6 +141,24 @@ def run(config: Constexpr, p: Parameters) -> None:
     else:
         cute.arch.setmaxregister_increase(consumer_registers)
         Consumer(config, p, shared, warp - 4).run()
+
+
+@cute.jit
+def _produce_listed(config: Constexpr, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
+    if warp == 1:
+        follow_list(shared, partial(load_listed_block, config, p, shared))
+    elif warp == 3:
+        list_blocks(config, p, shared)
+    elif p.box_rows == 0:
+        follow_list(shared, partial(_gather_both, config, p, shared))
+        memory.await_copies()
+
+
+def _gather_both(
+    config: Config, p: Parameters, shared: SharedStorage, iteration: Int32, tile: Tile, key: Int32
+) -> None:
+    for name in "kv":
+        gather_block(config, p, shared, name, iteration, tile, key)
 
 
 class Consumer(Traced):
@@ -173,21 +199,20 @@ class Consumer(Traced):
 
         while blocks > 0:
             # The tile's last block of keys, which it takes first, has been scored.
-            walk = self.plan_walk(number)
-            key = self.key_blocks(walk).key(blocks - 1)
-            self.release_keys(walk, iteration, key)
-            self.adjust_scores(walk, iteration, key)
-            self.softmax.begin(by_rows(self.qk.result), walk.scale)
-            self.round_weights(self.qk.result)
+            state = self.enter_tile(number)
+            mark = state.walk.start(blocks, iteration)
+            self.release_keys(state, iteration, mark)
+            self.adjust_scores(state, iteration, mark)
+            self.softmax.begin(by_rows(self.qk.result), state.scale)
+            self.round_weights(state, mark, self.qk.result)
             output.fill(0.0)
 
             has_landed = Boolean(False)
-            while self.key_blocks(walk).has_before(key):
-                key = self.key_blocks(walk).before(key)
+            while state.walk.goes_on(mark):
                 if const_expr(config.is_fp8):
-                    has_landed = self.take_fp8_block(walk, iteration, key, has_landed)
+                    mark, has_landed = self.take_fp8_block(state, iteration, mark, has_landed)
                 else:
-                    has_landed = self.take_block(walk, iteration, key, has_landed)
+                    mark, has_landed = self.take_block(state, iteration, mark, has_landed)
                 iteration += 1
 
             # The last weights go first, so that this tile is stored while the next is scored.
@@ -201,8 +226,8 @@ class Consumer(Traced):
             self.pingpong_signal()
             tile = read_tile(shared, number)
             finished = (
-                finish_row(p, tile, self.rows, 0, self.softmax, walk.scale),
-                finish_row(p, tile, self.rows, 1, self.softmax, walk.scale),
+                finish_row(p, tile, self.rows, 0, self.softmax, state.scale),
+                finish_row(p, tile, self.rows, 1, self.softmax, state.scale),
             )
             if const_expr(not config.is_fp8):
                 wgmma.wait(1)
@@ -216,76 +241,74 @@ class Consumer(Traced):
 
     @cute.jit
     def take_block(
-        self, walk: KeyWalk, iteration: Int32, key: Int32, has_landed: Boolean
-    ) -> Boolean:
-        """Applies the weights of `iteration`, and makes those of the block at `key`."""
+        self, state: TileState, iteration: Int32, mark: Int32, has_landed: Boolean
+    ) -> tuple[Int32, Boolean]:
+        """Applies the weights of `iteration`, and makes those of the next block, with its mark."""
         config, shared, softmax = self.config, self.shared, self.softmax
         scores = by_rows(self.qk.result)
         if ~has_landed:
             shared.k.pipeline.wait_full(iteration + 1)
         self.pingpong_wait()
-        self.start_scores(walk.number, iteration + 1)
+        self.start_scores(state.number, iteration + 1)
         if ~has_landed:
             shared.v.pipeline.wait_full(iteration)
         self.start_output(iteration)
         self.pingpong_signal()
+        mark = state.walk.advance(mark, iteration + 1)
         wgmma.wait(1)
-        self.release_keys(walk, iteration + 1, key)
+        self.release_keys(state, iteration + 1, mark)
 
-        self.modify_scores(walk, iteration + 1, key)
+        self.modify_scores(state, iteration + 1, mark)
         softmax.rescale.fill(1.0)  # or it would hold two registers all around the loop
         has_huge = softmax.has_huge_max()
-        if walk.needs_mask(key) | has_huge:
-            self.mask_scores(walk, key)
+        if state.walk.needs_mask(mark) | has_huge:
+            self.mask_scores(state, iteration + 1, mark)
             if has_huge:
-                softmax.rescale_huge(scores, walk.scale)
+                softmax.rescale_huge(scores, state.scale)
         weights = cute.make_rmem_tensor(config.tile_keys // 2, Float32)
         early = config.early_keys // 4
-        softmax.exponentiate(scores, walk.scale, by_rows(weights), slice(early))
+        softmax.exponentiate(scores, state.scale, by_rows(weights), slice(early))
         # Nobody reads this. Without it the assembler moves the wait above the exponentials.
         memory.store(shared.warp_scratch(self.rows.warp), softmax.sums[0], softmax.sums[1])
         wgmma.wait(0)
         shared.v.pipeline.release(iteration)
-        softmax.exponentiate(scores, walk.scale, by_rows(weights), slice(early, None))
+        softmax.exponentiate(scores, state.scale, by_rows(weights), slice(early, None))
         has_landed = self.has_landed(iteration + 1)
-        self.round_weights(weights)
+        self.round_weights(state, mark, weights)
 
         overflowed = softmax.overflowed()
         if overflowed | has_huge:
             if overflowed:
-                softmax.rescale_overflowed(scores, walk.scale)
+                softmax.rescale_overflowed(scores, state.scale)
                 again = cute.make_rmem_tensor(config.tile_keys // 2, Float32)
-                softmax.exponentiate(scores, walk.scale, by_rows(again), slice(None))
-                self.round_weights(again)
+                softmax.exponentiate(scores, state.scale, by_rows(again), slice(None))
+                self.round_weights_again(again)
             scale_rows(by_rows(self.pv.result), softmax.rescale)
         softmax.accept()
-        return has_landed
+        return mark, has_landed
 
     @cute.jit
     def take_fp8_block(
-        self, walk: KeyWalk, iteration: Int32, key: Int32, has_landed: Boolean
-    ) -> Boolean:
+        self, state: TileState, iteration: Int32, mark: Int32, has_landed: Boolean
+    ) -> tuple[Int32, Boolean]:
         """Does `take_block`'s work with no overlap, since PV's parts take the scores' registers."""
-        shared = self.shared
+        shared, mark = self.shared, state.walk.advance(mark, iteration + 1)
         if ~has_landed:
             shared.v.pipeline.wait_full(iteration)
             shared.k.pipeline.wait_full(iteration + 1)
         self.pingpong_wait()
         self.add_output(iteration)
-        self.start_scores(walk.number, iteration + 1)
+        self.start_scores(state.number, iteration + 1)
         self.pingpong_signal()
         shared.v.pipeline.release(iteration)
         wgmma.wait(0)
-        self.release_keys(walk, iteration + 1, key)
+        self.release_keys(state, iteration + 1, mark)
 
-        self.adjust_scores(walk, iteration + 1, key)
-        self.softmax.advance_with(by_rows(self.pv.result), by_rows(self.qk.result), walk.scale)
+        self.adjust_scores(state, iteration + 1, mark)
+        self.softmax.advance_with(by_rows(self.pv.result), by_rows(self.qk.result), state.scale)
         has_landed = self.has_landed(iteration + 1)
-        self.round_weights(self.qk.result)
-        return has_landed
-
-    def key_blocks(self, walk: KeyWalk) -> KeyBlocks:
-        return KeyBlocks(walk.first_key, self.config.tile_keys)
+        self.round_weights(state, mark, self.qk.result)
+        return mark, has_landed
 
     def has_landed(self, iteration: Int32) -> Boolean:
         """Whether the next turn may skip its waits, which take 50 cycles each even when met."""
@@ -293,16 +316,19 @@ class Consumer(Traced):
             iteration + 1
         )
 
-    def plan_walk(self, number: Int32) -> KeyWalk:
-        p, rows, tile = self.p, self.rows, read_tile(self.shared, number)
-        first, last = tile.position + rows.first_token, tile.position + rows.last_token
-        clear_first, clear_end = Mask.of(p).keys_of_all(first, last, tile.key_end)
-        clear_last = uniform(clear_end) - self.config.tile_keys
-        scale = tile.scale
-        if self.config.modifiers:
+    def enter_tile(self, number: Int32) -> TileState:
+        config, p, rows, tile = self.config, self.p, self.rows, read_tile(self.shared, number)
+        walk = ListWalk(p, self.shared, rows) if config.patterns else RunWalk(config, p, rows, tile)
+        scale, drops = tile.scale, []
+        if config.modifiers:
             read_slopes(p, tile, rows, self.slopes)
             scale = Float32(1.0)
-        return KeyWalk(number, uniform(tile.first_key), uniform(clear_first), clear_last, scale)
+        if config.dropout:
+            seed = join_words(tile.seed_low, tile.seed_high)
+            for r in THREAD_ROWS:
+                stream = stream_of(seed, tile.batch, tile.first_head + rows.head(r))
+                drops.append(DropoutRow.of(tile.token + rows.token(r)).in_stream(stream))
+        return TileState(number, walk, scale, drops)
 
     @cute.jit
     def start_tile(self, number: Int32, iteration: Int32) -> Int32:
@@ -331,25 +357,24 @@ class Consumer(Traced):
         cute.arch.barrier(barrier_id=_OWN_BARRIER + self.group, number_of_threads=wgmma.THREADS)
 
     @cute.jit
-    def adjust_scores(self, walk: KeyWalk, iteration: Int32, key: Int32) -> None:
-        self.modify_scores(walk, iteration, key)
-        if walk.needs_mask(key):
-            self.mask_scores(walk, key)
+    def adjust_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
+        self.modify_scores(state, iteration, mark)
+        if state.walk.needs_mask(mark):
+            self.mask_scores(state, iteration, mark)
 
-    def modify_scores(self, walk: KeyWalk, iteration: Int32, key: Int32) -> None:
+    def modify_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
         if self.config.modifiers:
-            tile = read_tile(self.shared, walk.number)
-            block = (tile, iteration, key)
+            tile = read_tile(self.shared, state.number)
+            block = (tile, iteration, state.walk.key(mark))
             modifiers = BlockModifiers(
                 self.config, self.p, self.shared, self.rows, self.slopes, block
             )
             modifiers.apply(by_rows(self.qk.result), (tile.scale,))
 
-    def mask_scores(self, walk: KeyWalk, key: Int32) -> None:
-        tile = read_tile(self.shared, walk.number)
+    def mask_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
+        tile = read_tile(self.shared, state.number)
         for r in THREAD_ROWS:
-            keys = Mask.of(self.p).keys_of(tile.position + self.rows.token(r), tile.key_end)
-            keep_columns(by_rows(self.qk.result), r, keys.shifted(-key))
+            keep_columns(by_rows(self.qk.result), r, state.walk.columns(tile, mark, iteration, r))
 
     def start_scores(self, number: Int32, iteration: Int32) -> None:
         q = self.q[None, self.group, None, self.shared.q.pipeline.slot(number)]
@@ -365,12 +390,35 @@ class Consumer(Traced):
         v = self.v[None, None, None, self.shared.v.pipeline.slot(iteration)]
         self.pv.add(self.weights, v)
 
-    def release_keys(self, walk: KeyWalk, iteration: Int32, key: Int32) -> None:
+    def release_keys(self, state: TileState, iteration: Int32, mark: Int32) -> None:
         self.shared.k.pipeline.release(iteration)
-        self.shared.q.pipeline.release(walk.number, where=key == walk.first_key)
+        self.shared.q.pipeline.release(state.number, where=state.walk.is_last(mark))
 
-    def round_weights(self, weights: cute.Tensor) -> None:
+    @cute.jit
+    def round_weights(self, state: TileState, mark: Int32, weights: cute.Tensor) -> None:
+        """Variants for dropout alone have no branch, so it runs among the exponentials."""
+        if const_expr(self.config.dropout and self.config.patterns):
+            if self.p.drop_threshold != 0:
+                self.drop_weights(state, mark, weights)
+        else:
+            self.drop_weights(state, mark, weights)
         pack_as_operand(self.config.weight_dtype, by_rows(weights), self.weights)
+
+    def round_weights_again(self, weights: cute.Tensor) -> None:
+        """Weights only fall when a maximum moves, so those that were 0 stay 0, dropped or not.
+
+        If dropout were decided again here, the assembler would save every decision of the usual
+        path for it, at two instructions each.
+        """
+        dtype, rows = self.config.weight_dtype, by_rows(weights)
+        for word in range(cute.size(self.weights) if self.config.dropout else 0):
+            for i, before in enumerate(unpack_pair(dtype, self.weights[word]), word // 2 * 2):
+                rows[word % 2, i] = ptx.select(before == 0.0, before, rows[word % 2, i])
+        pack_as_operand(dtype, rows, self.weights)
+
+    def drop_weights(self, state: TileState, mark: Int32, weights: cute.Tensor) -> None:
+        for r, row in enumerate(state.drops):
+            row.drop(self.p, state.walk.key(mark), by_rows(weights), r)
 
     def pingpong_wait(self) -> None:
         if self.config.pingpong:

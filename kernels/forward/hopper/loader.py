@@ -11,6 +11,7 @@ from ...hardware.ptx import select
 from ...hardware.shared_memory import Buffer
 from ...hardware.tma import RowRun, load_rows
 from ...hardware.warp import uniform
+from .block_list import release_entry
 from .config import Config, SharedStorage
 from .gather import gather_block, publish_gathered
 from .modifiers import load_bias
@@ -39,6 +40,23 @@ def load_blocks(config: Constexpr, p: Parameters, shared: SharedStorage) -> None
         blocks = await_tile(shared, number)
     if const_expr(config.converts):
         memory.await_copies()
+
+
+@cute.jit
+def load_listed_block(
+    config: Constexpr,
+    p: Parameters,
+    shared: SharedStorage,
+    iteration: Int32,
+    tile: Tile,
+    key: Int32,
+) -> None:
+    """The loader's step where it follows block_list.py."""
+    if p.box_rows != 0:
+        _load_block(config, p, shared, iteration, tile, key)
+    else:
+        _take_small_pages(config, p, shared, iteration, tile, key)
+    release_entry(config, shared, iteration)
 
 
 def _load_block(

@@ -29,6 +29,10 @@ class Tile(NamedTuple):
     key_start: Int32
     splits: Int32
     first_slot: Int32  # of the partial results: that of this split of the first token
+    # Only the variants with patterns or dropout have the rest.
+    token: Int32  # the number of the first within its sequence
+    seed_low: Int32
+    seed_high: Int32
 
 
 _KINDS = get_type_hints(Tile)

@@ -1,16 +1,26 @@
 """The warp that chooses a thread block's tiles, describes them and loads their queries."""
 
-from cutlass import Boolean, Constexpr, Int32, const_expr, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Parameters
 
-from ...common.mask import KeyBlocks, Mask, position_offset
+from ...common.dropout import read_seed
+from ...common.mask import KeyBlocks, Mask, Span, position_offset
+from ...common.patterns import hull, read_range
 from ...common.scales import positive_scale, read_scales, sign_of
 from ...common.split_table import blocks_of_split, read_splits
-from ...common.tile_scheduler import Tiling, Work, claim_item, ragged_work, uniform_work
+from ...common.tile_scheduler import (
+    Tiling,
+    Work,
+    claim_item,
+    ordered_work,
+    ragged_work,
+    uniform_work,
+)
 from ...hardware import ptx, tma
 from ...hardware.formats import ELEMENT_BYTES
 from ...hardware.ptx import select
+from .block_list import lane_tokens
 from .config import Config, SharedStorage
 from .tile import Tile, publish_tile
 
@@ -24,16 +34,26 @@ def schedule_tiles(config: Constexpr, p: Parameters, shared: SharedStorage) -> N
         shared.tile_wanted.wait_empty(number)
         work = Work.none()
         if p.sequence_table == 0:
-            work = uniform_work(p, number)
+            work = _batched_work(config, p, number)
         else:
             work, record = ragged_work(p, _tiling(p), claim_item(p, number), record, True)
         more = work.exists
         if more:
             tile = _describe(config, p, work, *read_splits(p, record))
-            publish_tile(shared, number, tile)
+            has_all = config.patterns or config.dropout
+            publish_tile(shared, number, tile[: None if has_all else Tile._fields.index("token")])
             _load_queries(config, p, shared, number, tile)
             number += 1
     publish_tile(shared, number, (Int32(0),))
+
+
+@cute.jit
+def _batched_work(config: Constexpr, p: Parameters, number: Int32) -> Work:
+    work = uniform_work(p, number)
+    if const_expr(config.patterns):
+        if p.work_order != 0:
+            work = ordered_work(p, number)
+    return work
 
 
 def _tiling(p: Parameters) -> Tiling:
@@ -49,7 +69,13 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
     used_tokens = ptx.minimum(sequence.query_length - token, p.tile_tokens)
     position = token + position_offset(p, sequence.query_length, sequence.key_length)
 
+    def keys_of(own: Int32) -> Span:
+        given = read_range(p, sequence.batch, sequence.query_start + token + own, own < used_tokens)
+        return Mask.of(p).keys_of(position + own, sequence.key_length).within(given)
+
     keys = Mask.of(p).keys_of_any(position, position + used_tokens - 1, sequence.key_length)
+    if config.patterns:
+        keys = hull([keys_of(own) for own in lane_tokens(config)])
     key_end = select(used_tokens > 0, keys.end, 0)
     whole = KeyBlocks.covering(keys, config.tile_keys, p.key_alignment)
     own = blocks_of_split(whole.count_to(key_end), split, splits)
@@ -59,6 +85,9 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
     blocks = ptx.maximum(own.end - own.first, 1)
 
     scale, out_scale = read_scales(p, sequence.batch, kv_head)
+    seed = Int64(0)
+    if config.dropout:
+        seed, out_scale = read_seed(p), out_scale * p.keep_scale
     return Tile(
         blocks=blocks,
         first_key=first_key,
@@ -79,6 +108,9 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
         key_start=sequence.key_start,
         splits=splits,
         first_slot=first_slot + token * splits + split,
+        token=token,
+        seed_low=Int32(seed),
+        seed_high=Int32(seed >> 32),
     )
 
 

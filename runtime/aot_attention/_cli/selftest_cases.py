@@ -77,6 +77,11 @@ def _forward(kernel: Kernel) -> Iterator[Case]:
     is_coarse = modifiers or kernel.config["dtype"] == FP8
     case = partial(Case, tolerance=_tolerance(kernel) if is_coarse else 0.0)
     options = {"causal": True, "return_lse": True, **modifiers}
+    if kernel.config.get("patterns"):
+        blocks = np.arange(-(-keys // 64)) != 1
+        options |= {"key_ranges": _ints(5, keys - 9), "block_mask": blocks, "mask_block": 64}
+    if kernel.config.get("dropout"):
+        options |= {"dropout": 0.25, "seed": 2**40 + 1}
     yield case("causal", "attention", operands, options)
 
     operands = _operands(kernel, (2, 40), (2, 150))
@@ -97,6 +102,8 @@ def _forward(kernel: Kernel) -> Iterator[Case]:
     paged = (*_operands(kernel, (3,), cache), _ints(0, 1, 3), None)
     options = {"page_table": table, "seqused_k": _ints(2100, 31), "return_lse": True}
     yield case("paged and split", "attention_varlen", paged, options)
+    operands = _operands(kernel, (300, 1), (300, 8))  # more tiles than any GPU runs at once
+    yield case("a chunk and ranges", "attention", operands, {"chunk": 5, "key_ranges": _ints(2, 7)})
 
 
 def _after_forward(name: str) -> Callable[..., tuple[Any, ...]]:
@@ -121,7 +128,7 @@ def _backward(kernel: Kernel) -> Iterator[Case]:
     queries, keys = kernel.size("tile_rows") + 5, kernel.size("tile_keys") + 21
     case = partial(_backward_case, kernel)
     operands = _operands(kernel, (1, queries), (1, keys))
-    options = {"causal": True, "deterministic": kernel.config["dtype"] == "float16"}
+    options: dict[str, Any] = {"causal": True, "deterministic": kernel.config["dtype"] == "float16"}
     if kernel.config.get("patterns"):
         starts = np.arange(queries, dtype=np.int32) % 9
         options |= {"key_ranges": np.stack([starts, starts + keys - 12], 1)}
@@ -262,6 +269,7 @@ HELPERS: dict[str, tuple[str, ...]] = {
     "sequence_table": (*_FORWARD, *_BACKWARD),
     "split_table": _FORWARD,
     "forward_combine": _FORWARD,
+    "work_order": _FORWARD,
     "copy": _FORWARD,
     "decode_combine": ("decode", *_MLA),
     "mla_combine": _MLA,

@@ -8,6 +8,7 @@ from .builder import PlanBuilder, ceil_div
 from .problem import Lengths, Problem
 
 GAPS = 2  # the packed rows before the first sequence and after the last
+_MOST_MASKED_HEADS = 8  # in a tile, if each has a block_mask of its own
 
 
 class Tiling(NamedTuple):
@@ -32,9 +33,15 @@ def choose_tile_heads(problem: Problem, tile_rows: int) -> int:
         token_tiles = 1 / per_tile if problem.is_packed else ceil_div(tokens, per_tile)
         return ceil_div(group, tile_heads) * token_tiles
 
-    fewest_sets = ceil_div(group, tile_rows)
+    blocks = problem.mask.block_mask
+    differs_by_head = blocks is not None and blocks.strides[1] != 0
+    fewest_sets = ceil_div(group, _MOST_MASKED_HEADS if differs_by_head else tile_rows)
     choices = [ceil_div(group, sets) for sets in range(fewest_sets, fewest_sets + 4)]
     best = min((tile_heads for tile_heads in choices if tile_heads > 1), key=tiles)
+    # A tile takes every block that any of its rows keeps, so it should lie in one row of the mask.
+    is_mixed = differs_by_head or problem.mask.mask_block % (tile_rows // best)
+    if blocks is not None and is_mixed and tokens > tile_rows // 2 and not problem.pack_gqa:
+        return 1
     return best if problem.pack_gqa or problem.is_packed or tiles(best) <= tiles(1) else 1
 
 

@@ -3,16 +3,19 @@
 from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..core.arguments import (
+    dropout_arguments,
     mask_arguments,
     modifier_arguments,
     output_arguments,
     paging_arguments,
+    pattern_arguments,
     scale_arguments,
     strided,
 )
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.problem import UNBOUNDED, Problem
 from ..core.tiling import Tiling
+from .order import plan_order
 from .splits import planned_tiles
 
 _MOST_BLOCKS = 2**31 - 1
@@ -34,6 +37,9 @@ def _launch(builder: PlanBuilder, problem: Problem, kernel: Kernel, tiling: Tili
         **strided("v", problem.v, "batch", "row", "head"),
         **tiling.arguments,
         **mask_arguments(problem),
+        **pattern_arguments(problem.mask),
+        **plan_order(builder, problem, kernel, tiling),
+        **dropout_arguments(problem.dropout),
         **scale_arguments(problem.scores),
         **modifier_arguments(problem.scores),
         **paging_arguments(problem),

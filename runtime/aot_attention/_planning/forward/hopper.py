@@ -6,10 +6,12 @@ from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..._plan import Argument
 from ..core.arguments import (
+    dropout_arguments,
     mask_arguments,
     modifier_arguments,
     output_arguments,
     paging_arguments,
+    pattern_arguments,
     scale_arguments,
     strided,
 )
@@ -19,7 +21,10 @@ from ..core.problem import UNBOUNDED, Problem
 from ..core.tensor_maps import rows_map, tile_map
 from ..core.tiling import Tiling
 from ..core.view import VECTOR_BYTES, View
+from .order import plan_order
 from .splits import planned_tiles
+
+_DROPOUT_PATCH = 64  # keys that share a hash (kernels/common/dropout.py)
 
 
 def plan_hopper(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> None:
@@ -37,7 +42,7 @@ def _launch(
     grid = min(items, builder.device.multiprocessors)
     arguments = {
         "q_map": tile_map(problem.q, tiling, kernel.size("q_span")),
-        **_key_arguments(builder, problem, kernel),
+        **_key_arguments(builder, problem, kernel, bias),
         **tiling.arguments,
         **_order(builder, problem, tiling, grid),
         **mask_arguments(problem),
@@ -50,13 +55,18 @@ def _launch(
         arguments |= {"bias_map": arguments["q_map"], "bias_key_mask": 0}
         if bias is not None:
             arguments["bias_map"] = tile_map(bias, tiling, kernel.size("bias_span"))
-            arguments["key_alignment"] = alignment = VECTOR_BYTES // bias.item_bytes
             if problem.scores.bias and problem.scores.bias.strides[3]:
-                arguments["bias_key_mask"] = -alignment
+                arguments["bias_key_mask"] = -VECTOR_BYTES // bias.item_bytes
+    if kernel.config.get("patterns"):
+        arguments |= pattern_arguments(problem.mask) | plan_order(builder, problem, kernel, tiling)
+    if kernel.config.get("dropout"):
+        arguments |= dropout_arguments(problem.dropout)
     builder.launch(kernel, grid, arguments)
 
 
-def _key_arguments(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> dict[str, Argument]:
+def _key_arguments(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, bias: View | None
+) -> dict[str, Argument]:
     """How K and V are loaded: by TMA, or row by row if the pages are small."""
     tile_keys, is_paged = kernel.size("tile_keys"), problem.page_table is not None
     box_rows = _box_rows(problem, tile_keys)
@@ -65,9 +75,15 @@ def _key_arguments(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> di
     if is_paged and box_rows < least_rows:
         box_rows = 0
     alignment = max(box_rows, 1) if is_paged else 1
+    if bias is not None:
+        alignment = VECTOR_BYTES // bias.item_bytes
+    if problem.dropout is not None:
+        alignment = max(alignment, _DROPOUT_PATCH)
+    if problem.is_invariant or problem.mask.block_mask is not None:
+        alignment = tile_keys
     arguments: dict[str, Argument] = {
         "box_rows": box_rows,
-        "key_alignment": tile_keys if problem.is_invariant else alignment,
+        "key_alignment": alignment,
         "key_width": problem.k.shape[3],
         "value_width": problem.v.shape[3],
     }
