@@ -78,8 +78,7 @@ class Softmax(Traced):
         self._hold(statistics, workspace.EXPONENT)
 
     def is_plain(self, constants: Constants, step: Step) -> Boolean:
-        flag = ptx.as_word(self._held[4 * self._held_bands])
-        return Boolean(cute.arch.vote_all_sync(constants.is_clear(step) & (flag == 0)))
+        return Boolean(cute.arch.vote_all_sync(constants.is_clear(step) & self._has_no_huge_row()))
 
     @cute.jit
     def exponentiate(
@@ -97,17 +96,17 @@ class Softmax(Traced):
         """
         if const_expr(self._sizes.modifiers):
             self.gradients.fill(0)  # or the last step's would stay in registers until here
+        rows = by_rows(scores)
         if is_plain:
-            self._exponentiate_plainly(constants, statistics, by_rows(scores))
-        elif constants.is_clear(step):
-            self._exponentiate_beside_huge_rows(constants, statistics, by_rows(scores))
-            self._hold(statistics, workspace.DELTA)
+            self._multiply_add(rows, constants.multiplier, statistics, workspace.EXPONENT)
+            self._raise(statistics, rows)
         else:
-            self._exponentiate_exactly(read_tile(constants.record), step, statistics, scores)
-            self._hold(statistics, workspace.DELTA)
+            self._find_exponents(constants, step, statistics, rows)
+            self._mask(read_tile(constants.record), step, rows)
+            self._raise(statistics, rows)
         if const_expr(self._sizes.has_extras):
             if cute.arch.vote_any_sync(step.is_partial != 0):
-                self._hide(read_tile(constants.record), step, by_rows(scores))
+                self._hide(read_tile(constants.record), step, rows)
         if const_expr(self._sizes.modifiers):
             self._pack(scores, self.weights)
             if self._p.softcap != 0.0:
@@ -117,7 +116,8 @@ class Softmax(Traced):
                 self.gradients.store(self.weights.load())
 
     def round_weights(self, scores: cute.Tensor) -> None:
-        if not self._sizes.modifiers:
+        """With extras, that is part of `exponentiate` or of `differentiate`."""
+        if not self._sizes.has_extras:
             self._pack(scores, self.weights)
 
     @cute.jit
@@ -149,13 +149,17 @@ class Softmax(Traced):
                 corner = self._corner(read_tile(constants.record), step)
                 modifiers.add_bias_gradient(self._sizes.dtype, p, corner, self.weights, rows)
             modifiers.multiply_by_pairs(self._sizes.dtype, products, self.gradients)
+            self._pack(products, self.gradients)
         elif const_expr(not self._sizes.has_extras):
             self._differentiate_plainly(constants, statistics, scores, products)
         elif p.drop_threshold == 0:
+            # Each branch rounds its own results. At head dim 64, they would spill where both meet.
             self._differentiate_plainly(constants, statistics, scores, products)
+            self._pack(scores, self.weights)
         else:
             self._differentiate_and_drop(constants, step, statistics, by_rows(scores), rows)
-        self._pack(products, self.gradients)
+            self._pack(products, self.gradients)
+            self._pack(scores, self.weights)
 
     def _differentiate_plainly(
         self,
@@ -169,6 +173,7 @@ class Softmax(Traced):
             modifiers.multiply_by_pairs(self._sizes.dtype, products, self.weights)
         else:
             products.store(products.load() * scores.load())
+        self._pack(products, self.gradients)
 
     def _differentiate_and_drop(
         self,
@@ -213,14 +218,32 @@ class Softmax(Traced):
         head, row = tile.first_head + step.member, step.row + self._column
         patterns.hide(self._p, tile, head, row, keys, rows)
 
-    def _exponentiate_plainly(
+    def _has_no_huge_row(self) -> Boolean:
+        return ptx.as_word(self._held[4 * self._held_bands]) == 0
+
+    @cute.jit
+    def _find_exponents(
+        self, constants: Constants, step: Step, statistics: Int32, rows: cute.Tensor
+    ) -> None:
+        """For a step that is not plain. It masks nothing."""
+        if const_expr(self._sizes.modifiers):
+            if modifiers.are_given(self._p):
+                self._modify(read_tile(constants.record), step, statistics, rows)
+            else:
+                self._find_unmodified_exponents(constants, statistics, rows)
+        else:
+            self._find_unmodified_exponents(constants, statistics, rows)
+
+    @cute.jit
+    def _find_unmodified_exponents(
         self, constants: Constants, statistics: Int32, rows: cute.Tensor
     ) -> None:
-        self._multiply_add(rows, constants.multiplier, statistics, workspace.EXPONENT)
-        self._hold(statistics, workspace.DELTA)
-        self._raise(rows)
+        if cute.arch.vote_all_sync(self._has_no_huge_row()):
+            self._multiply_add(rows, constants.multiplier, statistics, workspace.EXPONENT)
+        else:
+            self._find_exponents_beside_huge_rows(constants, statistics, rows)
 
-    def _exponentiate_beside_huge_rows(
+    def _find_exponents_beside_huge_rows(
         self, constants: Constants, statistics: Int32, rows: cute.Tensor
     ) -> None:
         """Only queries with a huge LSE take the exact path, so the others keep their bits."""
@@ -234,33 +257,27 @@ class Softmax(Traced):
                 exact = bounded_exponent(ptx.unfused_product(rows[r, i], scale) + shift)
                 fused = ptx.fma(rows[r, i], constants.multiplier, offset)
                 rows[r, i] = select(ptx.absolute(shift) > workspace.HUGE_LSE, exact, fused)
-        self._raise(rows)
 
-    def _raise(self, rows: cute.Tensor) -> None:
-        rows.store(cute.math.exp2(rows.load(), fastmath=True))
-
-    @cute.jit
-    def _exponentiate_exactly(
-        self, tile: Tile, step: Step, statistics: Int32, scores: cute.Tensor
-    ) -> None:
+    def _modify(self, tile: Tile, step: Step, statistics: Int32, rows: cute.Tensor) -> None:
         """Rounds the scores in natural units, as the forward pass did, so that huge ones cancel."""
-        p, corner, rows = self._p, self._corner(tile, step), by_rows(scores)
-        if const_expr(self._sizes.modifiers):
-            hook = modifiers.Modifiers(self._sizes.dtype, p, corner, self.gradients)
-            hook.apply(rows, (tile.scale,))
-        else:
-            modifiers.scale_exactly(rows, tile.scale)
-        self._mask_and_raise(corner, statistics, rows)
-
-    def _mask_and_raise(self, corner: Corner, statistics: Int32, rows: cute.Tensor) -> None:
+        corner = self._corner(tile, step)
+        hook = modifiers.Modifiers(self._sizes.dtype, self._p, corner, self.gradients)
+        hook.apply(rows, (tile.scale,))
         self._multiply_add(rows, Float32(1.0), statistics, workspace.SHIFT)
+        for i in range(row_length(rows)):
+            for r in THREAD_ROWS:
+                rows[r, i] = bounded_exponent(rows[r, i])
+
+    def _mask(self, tile: Tile, step: Step, rows: cute.Tensor) -> None:
+        corner = self._corner(tile, step)
         for r in THREAD_ROWS:
             length = select(corner.keys > 8 * r, corner.row + corner.queries, 0)
             queries = Mask.of(self._p).queries_of(corner.key + 8 * r, corner.offset, length)
             keep_columns(rows, r, queries.shifted(-corner.row))
-        for i in range(row_length(rows)):
-            for r in THREAD_ROWS:
-                rows[r, i] = ptx.exp2(bounded_exponent(rows[r, i]))
+
+    def _raise(self, statistics: Int32, rows: cute.Tensor) -> None:
+        self._hold(statistics, workspace.DELTA)
+        rows.store(cute.math.exp2(rows.load(), fastmath=True))
 
     def _corner(self, tile: Tile, step: Step) -> Corner:
         key, row = self._key + (cute.arch.lane_idx() >> 2), step.row + self._column

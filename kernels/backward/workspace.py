@@ -12,6 +12,7 @@ lays a fragment out as [lane][word], and the others, which add a word at a time,
 dq_accum is padded likewise, unless the sequences are packed. It is then (heads, rows, columns), and
 each band lies in the place of its own rows. A sequence's last rows in use may be too few for a
 band's fragments: such a short band is laid out as [row][column].
+A band with no row in use is never touched.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,6 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, select_
 from aot_build.declaration import Parameters
 
 from ..common.arrays import load_entry
-from ..common.mask import UNBOUNDED
 from ..common.parameters import Group, strided
 from ..common.sequences import bisect_offsets
 from ..hardware import memory, ptx
@@ -135,7 +135,7 @@ def dq_rows(
     """For a band that starts at `row` of q, from where on its sequence has `used` rows in use."""
     packed = p.dq_accum + (Int64(head) * Int64(p.query_rows) + Int64(row)) * Int64(columns * 4)
     address = select(p.packed != 0, packed, dq_address(p, band, columns))
-    return DqRows(address, select(p.packed != 0, used, UNBOUNDED))
+    return DqRows(address, select(p.packed != 0, used, (used + ROWS - 1) & -ROWS))
 
 
 def own_dq_rows(p: Parameters, band: Band) -> DqRows:

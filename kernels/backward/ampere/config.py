@@ -1,6 +1,6 @@
 """A variant's settings, and what they put where in shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cutlass import Int32
@@ -23,6 +23,8 @@ class Config:
     tile_keys: int
     team: int = 1  # warps that share 16 keys: they divide the queries, and then the columns
     modifiers: bool = True  # softcap, ALiBi and bias, as run-time branches
+    # Whether a step's buffers have two stages, so that it needs one barrier and not two.
+    pipelined: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         rules = {
@@ -32,6 +34,9 @@ class Config:
             "tile_rows must be 32, 64 or 128": self.tile_rows in (32, 64, 128),
             "team must be 1 or 2": self.team in (1, 2),
             "tile_keys * team must be 64 or 128": self.tile_keys * self.team in (64, 128),
+            "pipelined needs a team of 1, and no modifiers": not (
+                self.pipelined and (self.team > 1 or self.modifiers)
+            ),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -58,21 +63,37 @@ class Matrix(Traced):
         return self.address + self.tile.offset(row, byte)
 
 
+class Stage(Traced):
+    """The buffers of one step."""
+
+    def __init__(self, q: Matrix, grad_out: Matrix, ds: Matrix, statistics: Int32) -> None:
+        self.q, self.grad_out, self.ds, self.statistics = q, grad_out, ds, statistics
+
+
 class SharedStorage(Arena):
     def __init__(self, config: Config, base: Int32 | int) -> None:
         super().__init__(base)
+        self._stages = stages = 1 + config.pipelined
         self.k = self._matrix(config.tile_keys, config.head_dim)
         self.v = self._matrix(config.tile_keys, config.value_dim)
-        self.q = self._matrix(config.tile_rows, config.head_dim)
-        self.grad_out = self._matrix(config.tile_rows, config.value_dim)
-        self.ds = self._matrix(config.tile_keys, config.tile_rows)
+        self.q = self._matrix(config.tile_rows, config.head_dim, stages)
+        self.grad_out = self._matrix(config.tile_rows, config.value_dim, stages)
+        self.ds = self._matrix(config.tile_keys, config.tile_rows, stages)
         if config.team > 1:
             self.p = self._matrix(config.tile_keys, config.tile_rows)
         self.band_bytes = config.tile_rows // workspace.ROWS * workspace.STATISTICS_BYTES
-        self.statistics = self._take(self.band_bytes)
+        self.statistics = self._take(self.band_bytes * stages)
         self.record = self._take(tile.RECORD_BYTES)
         self.step_ring = self._take(STEP_SLOTS * steps.ENTRY_BYTES * config.has_extras)
 
-    def _matrix(self, rows: int, columns: int) -> Matrix:
+    def stage(self, iteration: Int32 | int) -> Stage:
+        slot = iteration & 1 if self._stages == 2 else 0
+        q, grad_out, ds = (
+            Matrix(each.tile, each.address + slot * each.tile.size)
+            for each in (self.q, self.grad_out, self.ds)
+        )
+        return Stage(q, grad_out, ds, self.statistics + slot * self.band_bytes)
+
+    def _matrix(self, rows: int, columns: int, stages: int = 1) -> Matrix:
         layout = SharedTile(rows, 2 * columns)
-        return Matrix(layout, self._take(layout.size))
+        return Matrix(layout, self._take(layout.size * stages))

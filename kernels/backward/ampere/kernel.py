@@ -4,7 +4,8 @@ S and dP are computed transposed, so that P and dS feed those two products from 
 head dims one warp cannot hold 16 keys' gradients: a team of two then divides them by columns, and
 exchanges P and dS through shared memory.
 
-Q and dO have one buffer. The next step's rows arrive while dQ is computed and added to dq_accum.
+With one buffer of Q and dO, the next step's rows arrive while dQ is computed and added to dq_accum.
+A pipelined variant has two, and two of dS, so that a warp may begin a step while others end theirs.
 """
 
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
@@ -28,7 +29,7 @@ from ..tile import (
     semaphore_wait,
     write_tile,
 )
-from .config import STEP_SLOTS, Config, SharedStorage
+from .config import STEP_SLOTS, Config, SharedStorage, Stage
 from .loader import await_loads, load_keys, load_step
 from .products import Products, zeros
 
@@ -83,7 +84,7 @@ class Warp(Traced):
         config, p, shared = self.config, self.p, self.shared
         step, iteration = self.steps.current(Step.at(tile.top_row), Int32(0)), Int32(0)
         load_keys(config, p, shared, tile)
-        load_step(config, p, shared, tile, step)
+        load_step(config, p, shared, tile, step, iteration)
         constants = self.softmax.begin(shared.record)
         await_loads()
         while iteration != tile.steps:
@@ -91,10 +92,16 @@ class Warp(Traced):
             if const_expr(config.has_extras):
                 if self.warp == 0:
                     self.steps.list_next(read_tile(shared.record), iteration, tile.steps)
-            self.add_key_gradients(constants, step)
-            iteration += 1
+            if const_expr(config.pipelined):
+                self.load_following(step, iteration)
+                self.add_key_gradients(constants, step, shared.stage(iteration))
+                await_loads()
+            else:
+                self.add_key_gradients(constants, step, shared.stage(0))
+                cute.arch.barrier()
+                self.load_following(step, iteration)
             self.add_query_gradients(step, iteration)
-            step = step.following(p, config.tile_rows)
+            step, iteration = step.following(p, config.tile_rows), iteration + 1
 
     @cute.jit
     def claim(self, record: Int32) -> Int32:
@@ -104,45 +111,48 @@ class Warp(Traced):
         cute.arch.barrier()
         return record
 
-    def add_key_gradients(self, constants: Constants, step: Step) -> None:
+    @cute.jit
+    def load_following(self, step: Step, iteration: Int32) -> None:
+        config, p, tile = self.config, self.p, read_tile(self.shared.record)
+        if iteration + 1 != tile.steps:
+            following = self.steps.current(step.following(p, config.tile_rows), iteration + 1)
+            load_step(config, p, self.shared, tile, following, iteration + 1)
+
+    def add_key_gradients(self, constants: Constants, step: Step, stage: Stage) -> None:
         shared, products, softmax = self.shared, self.products, self.softmax
-        softmax.begin_step(shared.statistics)
+        softmax.begin_step(stage.statistics)
         is_plain = softmax.is_plain(constants, step)
-        scores = products.score(shared.k, shared.q)
-        softmax.exponentiate(constants, step, shared.statistics, is_plain, scores)
+        scores = products.score(shared.k, stage.q)
+        softmax.exponentiate(constants, step, stage.statistics, is_plain, scores)
         softmax.round_weights(scores)
         if not self.config.has_extras:
-            self.use_weights()
-        dp = products.score(shared.v, shared.grad_out)
-        softmax.differentiate(constants, step, shared.statistics, scores, dp)
+            self.use_weights(stage)
+        dp = products.score(shared.v, stage.grad_out)
+        softmax.differentiate(constants, step, stage.statistics, scores, dp)
         if self.config.has_extras:
             softmax.drop_weights(constants, step)
-            self.use_weights()
-        products.share(softmax.gradients, shared.ds)
+            self.use_weights(stage)
+        products.share(softmax.gradients, stage.ds)
         if self.config.team == 1:
-            products.accumulate(self.dk, softmax.gradients, shared.q)
+            products.accumulate(self.dk, softmax.gradients, stage.q)
         else:
             cute.arch.barrier()
-            products.accumulate(self.dv, shared.p, shared.grad_out)
-            products.accumulate(self.dk, shared.ds, shared.q)
+            products.accumulate(self.dv, shared.p, stage.grad_out)
+            products.accumulate(self.dk, stage.ds, stage.q)
 
-    def use_weights(self) -> None:
+    def use_weights(self, stage: Stage) -> None:
         if self.config.team == 1:
-            self.products.accumulate(self.dv, self.softmax.weights, self.shared.grad_out)
+            self.products.accumulate(self.dv, self.softmax.weights, stage.grad_out)
         else:
             self.products.share(self.softmax.weights, self.shared.p)
 
     @cute.jit
-    def add_query_gradients(self, step: Step, next_iteration: Int32) -> None:
+    def add_query_gradients(self, step: Step, iteration: Int32) -> None:
         config, p, shared = self.config, self.p, self.shared
-        cute.arch.barrier()
         tile = read_tile(shared.record)
-        if next_iteration != tile.steps:
-            following = self.steps.current(step.following(p, config.tile_rows), next_iteration)
-            load_step(config, p, shared, tile, following)
         semaphore = semaphore_of(config, p, tile, step, 0)
         rows = dq_rows(config, p, tile, step).after(self.products.band, config.head_dim)
-        sums = self.products.query_gradients()
+        sums = self.products.query_gradients(shared.stage(iteration).ds)
         if p.deterministic != 0:
             tile = read_tile(shared.record)
             semaphore_wait(semaphore, tile, step, self.steps.tiles_to_await(tile, step, Int32(0)))
@@ -152,8 +162,11 @@ class Warp(Traced):
         elif rows.count > 0:
             for index in range_constexpr(len(sums)):
                 self.add_near_end(rows.after(index, config.head_dim), sums[index])
-        await_loads()
+        if const_expr(not config.pipelined):
+            await_loads()
         if p.deterministic != 0:
+            if const_expr(config.pipelined):
+                cute.arch.barrier()
             semaphore_signal(
                 semaphore, read_tile(shared.record).number, cute.arch.thread_idx()[0] == 0
             )

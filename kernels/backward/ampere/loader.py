@@ -20,16 +20,22 @@ def load_keys(config: Config, p: Parameters, shared: SharedStorage, tile: Tile) 
 
 @cute.jit
 def load_step(
-    config: Constexpr, p: Parameters, shared: SharedStorage, tile: Tile, step: Step
+    config: Constexpr,
+    p: Parameters,
+    shared: SharedStorage,
+    tile: Tile,
+    step: Step,
+    iteration: Int32,
 ) -> None:
+    stage = shared.stage(iteration)
     row, head = tile.query_start + step.row, tile.first_head + step.member
     place, rows = {"batch": tile.batch, "row": row, "head": head}, tile.query_length - step.row
-    _load(config, p, "q", shared.q, place, rows, p.dim)
-    _load(config, p, "grad_out", shared.grad_out, place, rows, p.value_dim)
+    _load(config, p, "q", stage.q, place, rows, p.dim)
+    _load(config, p, "grad_out", stage.grad_out, place, rows, p.value_dim)
     byte = cute.arch.thread_idx()[0] * 16
     if byte < shared.band_bytes:
         statistics = p.statistics + first_band(config, p, tile, step) * workspace.STATISTICS_BYTES
-        memory.copy_vector(shared.statistics + byte, statistics + Int64(byte), Boolean(True))
+        memory.copy_vector(stage.statistics + byte, statistics + Int64(byte), Boolean(True))
 
 
 def await_loads() -> None:

@@ -62,9 +62,9 @@ class Products(Traced):
 
         add_values(self._config.dtype, sums, left, queries.tile, right, byte_of=byte_of)
 
-    def query_gradients(self) -> list[cute.Tensor]:
+    def query_gradients(self, ds: Matrix) -> list[cute.Tensor]:
         """dS times K, for each of the warp's bands. They share each load of K."""
-        ds, k = self._shared.ds, self._shared.k
+        k = self._shared.k
         sums = [zeros(16 * k.tile.boxes) for _ in range(self.bands)]
         lefts = [
             ds.address + lane_along(ds.tile, byte=(self.band + i) * 32) for i in range(self.bands)

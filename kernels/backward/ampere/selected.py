@@ -161,7 +161,7 @@ class Warp(kernel.Warp):
                 self.await_turn(query)
             await_loads()
             while row < scan.rows:
-                self.add_key_gradients(constants, Step.at(row))
+                self.add_key_gradients(constants, Step.at(row), shared.stage(0))
                 cute.arch.barrier()
                 if row + config.tile_rows < scan.rows:
                     self.gather(scan, row + config.tile_rows)
@@ -299,7 +299,7 @@ class Warp(kernel.Warp):
     @cute.jit
     def scatter(self, scan: _Scan, first_row: Int32) -> None:
         """Computes the rows' dQ, and adds it to dq_accum."""
-        sums = self.products.query_gradients()
+        sums = self.products.query_gradients(self.shared.ds)
         if const_expr(target_of(self.config).has_vector_reductions):
             if self.p.group & 15 == 0:
                 self._add_rows(scan, first_row, sums, words=4)

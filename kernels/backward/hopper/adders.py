@@ -79,7 +79,7 @@ def _start_adding(
                 if rows.count >= (band + 1) * ROWS:
                     _copy_band(target + band * pitch, source + band * size, size, stores)
         tma.commit_bulk()
-    if (rows.count > 0) & (rows.count < DQ_ROWS):
+    if (rows.count > 0) & (rows.count < DQ_ROWS) & (rows.count & ROWS - 1 != 0):
         _add_short_band(config, rows, column, source, stores)
     cute.arch.sync_warp()
 
@@ -122,18 +122,19 @@ def add_from_registers(
     tile: Tile,
     step: Step,
     consumer: Int32 | int,
+    column: Int32 | int,
     results: Constexpr,
 ) -> None:
-    """A consumer adds `results`, which lie side by side from column 128 * consumer on."""
+    """A consumer adds `results`, which lie side by side from `column` on."""
     thread = cute.arch.thread_idx()[0] % wgmma.THREADS
     if p.deterministic != 0:
         tiles = steps.tiles_to_await(tile, step, Int32(0))
         semaphore_wait(semaphore_of(config, p, tile, step, consumer), tile, step, tiles)
     rows = dq_rows(config, p, tile, step).after(thread >> 5, config.head_dim)
     if rows.count >= ROWS:
-        _add_to_band(rows, 128 * consumer, results)
+        _add_to_band(rows, column, results)
     elif rows.count > 0:
-        _add_to_short_band(config, rows, 128 * consumer, results)
+        _add_to_short_band(config, rows, column, results)
     if p.deterministic != 0:
         synchronize(consumer)
         semaphore_signal(semaphore_of(config, p, tile, step, consumer), tile.number, thread == 0)

@@ -81,9 +81,7 @@ class Config:
     @property
     def held_columns(self) -> int:
         """For how many queries there are registers to load the statistics ahead."""
-        if self.is_lean:
-            return 0
-        return 64 if self.head_dim > 64 else 0 if self.extras else 32
+        return 0 if self.is_lean else 32 if self.head_dim == 64 else 64
 
     @property
     def ds_stages(self) -> int:

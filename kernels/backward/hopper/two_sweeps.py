@@ -1,4 +1,4 @@
-"""The Hopper backward pass at head dim 256 without modifiers: each tile's queries are swept twice.
+"""The Hopper backward pass at head dims 192 and 256 without modifiers: it sweeps the queries twice.
 
 Registers hold dK or dV of 128 keys, but not both. So the first sweep computes S and dV, and the
 second S again, dP, dK and dQ. That is six products where wide.py has five, but half the additions
@@ -26,6 +26,7 @@ from ..tile import Step, Tile, read_tile
 from . import adders, products
 from .config import (
     CONSUMER_REGISTERS,
+    CONSUMERS,
     PRODUCER_REGISTERS,
     PRODUCTS,
     STEP_READERS,
@@ -43,14 +44,21 @@ _DS = SharedTile(64, 256)
 class Config:
     dtype: Literal["float16", "bfloat16"]
     head_dim: int
-    value_dim, tile_rows, tile_keys = 256, 64, 128
-    dq_columns = 128
+    tile_rows, tile_keys = 64, 128
     stages, key_stages = 2, 1
     modifiers = has_extras = False
 
     def __post_init__(self) -> None:
-        if self.head_dim != 256:
-            raise ValueError("head_dim must be 256")
+        if self.head_dim not in (192, 256):
+            raise ValueError("head_dim must be 192 or 256")
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def dq_columns(self) -> int:
+        return self.head_dim // CONSUMERS
 
 
 class _SecondSweep(NamedTuple):
@@ -197,4 +205,7 @@ class Consumer(Traced):
         q.pipeline.release(iteration, needs_fence=False)  # Publishing dS has fenced.
         wgmma.wait(0)
         steps, results = shared.steps_of(self.config, self.p), [self.dq.result]
-        adders.add_from_registers(self.config, self.p, steps, tile, step, self.group, results)
+        column = self.group * self.config.dq_columns
+        adders.add_from_registers(
+            self.config, self.p, steps, tile, step, self.group, column, results
+        )

@@ -118,7 +118,7 @@ class Consumer(Traced):
                     shared.k.pipeline.release(loaded, where=iteration + 1 == end)
                     tile = read_tile(record)
                     adders.add_from_registers(
-                        config, p, listed, tile, step, self.index, self.dq_results
+                        config, p, listed, tile, step, self.index, 128 * self.index, self.dq_results
                     )
                     iteration += 1
                 loaded += 1
