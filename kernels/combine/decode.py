@@ -1,22 +1,33 @@
-"""Merges the splits of the requests that common/split_kv.py cut.
+"""Merges the splits of the tiles that common/split_kv.py cut.
 
-Each cut request's record gets `record_blocks` thread blocks.
+Each record gets `record_blocks` thread blocks. With free cuts, the records of all the partitions
+that continued a tile share its rows, so the threads follow the splits.
 """
 
 from dataclasses import dataclass
 
-from cutlass import Constexpr, Int32, Int64, cute
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters
 
-from ..common.split_kv import LANE_SPLITS, MOST_LANE_BITS, RECORD_BYTES, CutRequest
-from ..hardware import memory, ptx
+from ..common.split_kv import (
+    LANE_SPLITS,
+    MOST_LANE_BITS,
+    RECORD_BYTES,
+    CutRequest,
+    Tokens,
+    count_lane_bits,
+    read_cut,
+)
+from ..hardware import ptx
 from ..hardware.ptx import select
 from ..hardware.target import target_of
 from .lanes import merge_splits
 from .output import COMBINE, store_request_row
 
 THREADS = 128
+_ALL_LANES = LANE_SPLITS << MOST_LANE_BITS  # splits
 
 
 @dataclass(frozen=True)
@@ -26,11 +37,7 @@ class Config:
 
 def declare(config: Config) -> Declaration:
     return Declaration(
-        parameters={
-            **COMBINE,
-            "group_bits": "i32",
-            "record_blocks": "i32",
-        },
+        parameters={**COMBINE, "record_blocks": "i32"},
         threads=THREADS,
         min_blocks=8,  # 64 registers, so that it can wait beside a running decode kernel
         waits_for_predecessor=target_of(config).has_dependent_launch,
@@ -45,14 +52,35 @@ def declare(config: Config) -> Declaration:
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
     record, block = ptx.divide(cute.arch.block_idx()[0], p.record_blocks)
-    thread = block * THREADS + cute.arch.thread_idx()[0]
-    group = thread & ((1 << p.group_bits) - 1)
-    row, vector = ptx.divide(thread >> p.group_bits, p.out_dim >> 2)
-    target_of(config).end_prologue()
+    target_of(config).launch_dependents()
+    cut, tokens = CutRequest(Int32(_ALL_LANES), Int32(0), record), Tokens(*[Int32(0)] * 3)
+    for is_real in cutlass.range(int(not target_of(config).has_dependent_launch), 2, unroll=1):
+        if is_real != 0:
+            target_of(config).dependent_launch_wait()
+            cut, tokens = read_cut(p, record)
+        if cut.splits > 1:
+            _merge_tile(p, cut, tokens, record, block, is_real == 0)
 
-    address = p.split_records + Int64(record) * RECORD_BYTES
-    cut = CutRequest(*memory.load_vector(address, Int32, 4))
-    if cut.splits > 1:
-        cut = cut._replace(splits=select(row < p.partial_rows, cut.splits, 0))
-        state = merge_splits(p, cut, row, vector * 4, p.group_bits)
-        store_request_row(p, cut.request, row, vector * 4, state, where=group == 0)
+
+@cute.jit
+def _merge_tile(
+    p: Parameters,
+    cut: CutRequest,
+    tokens: Tokens,
+    record: Int32,
+    block: Int32,
+    is_rehearsal: Boolean,
+) -> None:
+    helper = select(p.splits == 0, record - cut.second_slot, 0)
+    helpers = select(p.splits == 0, cut.splits - 1, 1)
+    lane_bits, rows, vectors = count_lane_bits(cut.splits), tokens.number * p.heads, p.out_dim >> 2
+    first = (helper * p.record_blocks + block) * THREADS
+    end = select(is_rehearsal, first + 1, rows * vectors << lane_bits)
+    while first < end:
+        thread = first + cute.arch.thread_idx()[0]
+        row, vector = ptx.divide(thread >> lane_bits, vectors)
+        own = cut._replace(splits=select(row < rows, cut.splits, 0))
+        state = merge_splits(p, own, row, vector * 4, lane_bits)
+        is_first = thread & (1 << lane_bits) - 1 == 0
+        store_request_row(p, tokens, row, vector * 4, state, where=is_first)
+        first += helpers * p.record_blocks * THREADS

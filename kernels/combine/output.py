@@ -7,7 +7,7 @@ from aot_build.declaration import Parameters
 from ..common.arrays import address_in
 from ..common.merge import State
 from ..common.parameters import OUTPUT, Group
-from ..common.split_kv import PARTIALS
+from ..common.split_kv import PARTIALS, Tokens
 from ..hardware import memory, ptx
 from ..hardware.runtime_formats import narrow
 
@@ -26,9 +26,9 @@ def store_merged(
 
 
 def store_request_row(
-    p: Parameters, request: Int32, row: Int32, column: Int32, state: State, where: Boolean
+    p: Parameters, tokens: Tokens, row: Int32, column: Int32, state: State, where: Boolean
 ) -> None:
-    """The same for one of a request's rows, which are its tokens times its heads."""
+    """The same for one of a tile's rows, which are its tokens times its heads."""
     token, head = ptx.divide(row, p.heads)
-    place = {"batch": request, "row": token, "head": head}
-    store_merged(p, place, column, state, where & (row < p.partial_rows))
+    place = {"batch": tokens.batch, "row": tokens.first + token, "head": head}
+    store_merged(p, place, column, state, where & (token < tokens.number))

@@ -1,11 +1,11 @@
 """Finds a key in a paged cache, by the PAGING parameters."""
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from aot_build.declaration import Parameters
 
-from ..hardware import ptx
-from .arrays import load_entry
+from ..hardware import memory, ptx
+from .arrays import address_in, load_entry
 
 
 def locate_key(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> tuple[Int32, Int32]:
@@ -16,6 +16,13 @@ def locate_key(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> tuple
     entry, row = ptx.divide(key, p.page_size)
     page = load_entry(p, "page_table", key < key_end, batch=batch, page=entry)
     return ptx.clamp(page, 0, p.pages - 1), row
+
+
+def prefetch_pages(p: Parameters, batch: Int32, batches: Int32, keys: Int32) -> None:
+    """A warp brings the first 1,024 entries of a row of the page table into L2, if it exists."""
+    entry = cute.arch.lane_idx() * 32
+    exists = (p.page_table != 0) & (batch < batches) & (Int64(entry) * p.page_size < keys)
+    memory.prefetch(address_in(p, "page_table", 4, batch=batch, page=entry), exists)
 
 
 @cute.jit

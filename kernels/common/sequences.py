@@ -5,20 +5,25 @@ of token tiles. Records of 8 words follow: the number of tiles in all earlier re
 `Sequence`. Packed rows outside every sequence form two more records, which have no keys.
 """
 
+from functools import partial
 from typing import NamedTuple
 
-from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from aot_build.declaration import Parameters
 
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
 from .arrays import load_entry
-from .parameters import Group, strided
+from .parameters import LENGTHS, Group, strided
 
 RECORD_WORDS = 8
 COUNTER_WORD, TILES_WORD = 0, 1
 PACKED: Group = {**strided("cu_seqlens", "batch"), "sequences": "i32"}
+ENTRIES: Group = {
+    **LENGTHS,
+    **dict.fromkeys(("sequences", "query_rows", "key_rows", "key_batches", "paged"), "i32"),
+}
 
 
 class Sequence(NamedTuple):
@@ -35,6 +40,11 @@ class Sequence(NamedTuple):
     @staticmethod
     def empty() -> "Sequence":
         return Sequence(*[Int32(0)] * len(Sequence._fields))
+
+    def longer_than(self, tokens: Int32) -> "Sequence":
+        """Itself if it has more rows than that. Otherwise it has no queries."""
+        rows = select(self.query_rows > tokens, self.query_rows, 0)
+        return self._replace(query_rows=rows, query_length=ptx.minimum(self.query_length, rows))
 
 
 class Token(NamedTuple):
@@ -108,7 +118,7 @@ def find_token(p: Parameters, batch: Int32, row: Int32) -> Token:
 
 @cute.jit
 def read_sequence(p: Parameters, batch: Int32) -> Sequence:
-    """Reads the LENGTHS vectors and `query_rows`, `key_rows`, `key_batches` and `paged`."""
+    """Reads the ENTRIES parameters."""
     query_start = read_length(p, "cu_seqlens_q", batch, Int32(0))
     query_end = read_length(p, "cu_seqlens_q", batch + 1, p.query_rows)
     query_used = read_length(p, "seqused_q", batch, p.query_rows)
@@ -136,10 +146,19 @@ def read_sequence(p: Parameters, batch: Int32) -> Sequence:
     )
 
 
-def read_gap(p: Parameters, is_trailing: Boolean) -> Sequence:
-    """The packed rows before the first of `sequences`, or after the last."""
-    edge = load_entry(p, "cu_seqlens_q", batch=select(is_trailing, p.sequences, 0))
-    edge = ptx.clamp(edge, 0, p.query_rows)
-    start = Int32(select_(is_trailing, edge, 0))
-    rows = Int32(select_(is_trailing, p.query_rows - edge, edge))
-    return Sequence.empty()._replace(query_start=start, query_rows=rows)
+def read_entry(p: Parameters, index: Int32) -> Sequence:
+    """One of `sequences`, and after them the packed rows before the first and after the last.
+
+    There must be a sequence. It has no branch, so that several entries' loads overlap.
+    """
+    is_leading, is_trailing = index == p.sequences, index > p.sequences
+    batch = select(is_leading, Int32(0), ptx.minimum(index, p.sequences - 1))
+    own = read_sequence(p, batch)
+    end = own.query_start + own.query_rows
+    gap = own._replace(
+        query_start=select(is_trailing, end, 0),
+        query_rows=select(is_trailing, p.query_rows - end, own.query_start),
+        query_length=Int32(0),
+        key_length=Int32(0),
+    )
+    return Sequence(*map(partial(select, is_leading | is_trailing), gap, own))

@@ -1,11 +1,12 @@
 """Split-KV in the manner of stream-K: divides a batch's keys equally, from the real lengths.
 
-The requests' blocks of keys are laid end to end, each followed by `split_cost` empty places, and
-partition n takes the nth equal share. What it gets of one request is a split. With `splits` > 0 a
-request is cut by its own length alone, and a partition takes the splits that start in its share.
+A request has some tiles of tokens, and each tile takes the request's blocks of keys. All those
+blocks are laid end to end, each tile's followed by `split_cost` empty places, and partition n takes
+the nth equal share. What it gets of one tile is a split. With `splits` > 0 a request is one tile
+that is cut by its own length alone, and a partition takes the splits that start in its share.
 
 Any warp can work this out by itself, so there is no scheduling kernel and no counter. A split that
-is not its whole request goes to a slot of the partial results, which a combine kernel merges.
+is not its whole tile goes to a slot of the partial results, which a combine kernel merges.
 
 For example, requests A and B of 7 and 2 blocks, with a split cost of 1, take 11 places. Two
 partitions get shares of 5, so A has two splits and B one:
@@ -18,57 +19,94 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute, select_
+from cutlass import Boolean, Int32, Int64, cute
 
 from aot_build.declaration import Parameters, Traced
 
 from ..hardware import memory, ptx
 from ..hardware.ptx import as_float, as_floats, select
-from ..hardware.warp import running_sums
+from ..hardware.warp import ballot, count_bits, running_sums
 from .merge import EMPTY_LSE_BITS, State
 from .parameters import Group
 
 # A combine kernel's lane loads this many splits at once. 16 lanes then hold a split from each of
 # an H100's 132 multiprocessors.
 LANE_SPLITS, MOST_LANE_BITS = 9, 4
-RECORD_BYTES = 16  # of a CutRequest
+RECORD_BYTES = 16  # splits + (second_slot << 16), and then the Tokens
 
 PARTIALS: Group = {
-    "split_records": "address",  # null if no request can be cut
+    "partitions": "i32",
+    "splits": "i32",  # With 0, the cuts are free: they lie wherever a share ends.
+    # A record for each partition, or with `splits` for each request. Null if nothing can be cut.
+    "split_records": "address",
     "partial_outs": "address",  # float32 (slots, partial_rows, out_dim), each normalised
     "partial_lses": "address",  # float32 (slots, partial_rows), natural log; -inf with no keys
-    "partial_rows": "i32",  # tokens * heads; a row is token * heads + head
+    "partial_rows": "i32",  # a tile's tokens * heads; a row is token * heads + head
     "out_dim": "i32",
 }
 
-SPLIT_KV: Group = {
-    **PARTIALS,
+SHARES: Group = {
+    "split_records": "address",
     "requests": "i32",
     "partitions": "i32",
-    "splits": "i32",  # 0: cut wherever a share ends
     "split_cost": "i32",  # in blocks
     "least_share": "i32",
-    "records_by_partition": "i32",  # otherwise there is one for each request
 }
+
+SPLIT_KV: Group = {**PARTIALS, **SHARES}
+
+
+class Extent(NamedTuple):
+    """A request's part of the line. The planner sees to it that the line has under 2^30 places."""
+
+    tiles: Int32  # 0 for a request that the kernel leaves out. With `splits`, always 1.
+    blocks: Int32  # of each tile. One with no keys is given one block.
 
 
 class Split(NamedTuple):
     request: Int32
+    tile: Int32
     first_block: Int32
-    blocks: Int32  # 0 when there are no more splits. A request with no keys gets one block.
-    slot: Int32  # of the partial results; -1 if the split is its whole request
+    blocks: Int32  # 0 when there are no more splits
+    tile_blocks: Int32
+    slot: Int32  # of the partial results; -1 if the split is its whole tile
+
+
+class Tokens(NamedTuple):
+    """Where a tile's results go in `out` and `lse`."""
+
+    batch: Int32
+    first: Int32
+    number: Int32
 
 
 class CutRequest(NamedTuple):
-    """A record that tells the combine kernel what to merge. With under two splits it is idle."""
+    """The splits that a combine kernel merges. With under two it is idle."""
 
-    request: Int32
     splits: Int32
     first_slot: Int32
     second_slot: Int32  # Later splits follow it. With free cuts, it is also that split's partition.
 
     def slot(self, split: Int32) -> Int32:
         return select(split == 0, self.first_slot, self.second_slot + split - 1)
+
+
+def read_cut(p: Parameters, record: Int32) -> tuple[CutRequest, Tokens]:
+    """With free cuts, a partition's record has the tile that it continued."""
+    word, *tokens = memory.load_vector(_record_address(p, record), Int32, 4)
+    second_slot = select(p.splits == 0, word >> 16, record * p.splits + 1)
+    first_slot = second_slot - 1 + select(p.splits == 0, p.partitions, 0)
+    return CutRequest(word & 0xFFFF, first_slot, second_slot), Tokens(*tokens)
+
+
+def _record_address(p: Parameters, record: Int32) -> Int64:
+    return p.split_records + Int64(record) * RECORD_BYTES
+
+
+def count_lane_bits(splits: Int32) -> Int32:
+    """In a combine kernel, 2^bits lanes share the splits of four columns."""
+    lanes = ptx.ceil_divide(splits, LANE_SPLITS)
+    return ptx.minimum(ptx.floor_log2(2 * lanes - 1), MOST_LANE_BITS)
 
 
 def load_partial(p: Parameters, slot: Int32, row: Int32, column: Int32, exists: Boolean) -> State:
@@ -84,54 +122,59 @@ def partial_addresses(p: Parameters, slot: Int32, row: Int32) -> tuple[Int64, In
     return p.partial_outs + index * Int64(p.out_dim * 4), p.partial_lses + index * 4
 
 
-class SplitKV(Traced):
+class Share(Traced):
     """Hands out one partition's splits. Whole warps use it, after the dependent-launch wait.
 
-    `count_blocks(request)` may be given another request in each lane. `keeps_records` holds in
-    just one thread of all those that work on this partition.
+    `measure(request)` may be given another request in each lane, and is called for `ahead` requests
+    before any result is used. `keeps_records` holds in just one thread of all those that work on
+    this partition, whose warp must pass every split to `record`.
     """
 
     def __init__(
         self,
         p: Parameters,
         partition: Int32,
-        count_blocks: Callable[[Int32], Int32],
+        measure: Callable[[Int32], Extent],
         keeps_records: Boolean,
+        ahead: int = 4,
     ) -> None:
-        self._p, self._partition, self._count_blocks = p, partition, count_blocks
+        self._p, self._partition, self._measure, self._ahead = p, partition, measure, ahead
         self._keeps_records = keeps_records & (p.split_records != 0)
-        self._share, request, start = self._survey()
+        self._share, self._end, request, start = self._survey()
         # The next request, its place, and the first place that has not been handed out.
         self._state = cute.make_rmem_tensor(3, Int32)
         self._state[0], self._state[1], self._state[2] = request, start, partition * self._share
-        self._write_record(partition, (Int32(0),) * 4, p.records_by_partition != 0)
+        is_keeper = self._keeps_records & self._cuts_freely()
+        memory.store(_record_address(p, partition), *[Int32(0)] * 4, where=is_keeper)
 
     @cute.jit
     def next_split(self) -> Split:
-        p, state = self._p, self._state
-        end = (self._partition + 1) * self._share
+        state = self._state
         request, start, place = state[0], state[1], state[2]
-        split = Split(Int32(0), Int32(0), Int32(0), Int32(0))
-        while (split.blocks == 0) & (request < p.requests) & (start < end):
-            blocks = ptx.maximum(self._count_blocks(request), 1)
-            following = start + self._places(blocks)
+        split = Split(*[Int32(0)] * len(Split._fields))
+        while (split.blocks == 0) & (request < self._p.requests) & (place < self._end):
+            extent = self._extent(request)
+            following = start + extent.tiles * self._tile_places(extent.blocks)
             if place < following:
-                if p.splits == 0:
-                    split = self._cut_freely(request, start, blocks)
-                    place = following
-                else:
-                    split, place = self._cut_evenly(request, start, blocks, place)
+                split, place = self._cut(request, start, extent.blocks, place)
             if place >= following:
                 request += 1
                 start = following
-            if place >= end:
-                start = end
         state[0], state[1], state[2] = request, start, place
         return split
 
     @cute.jit
-    def _survey(self) -> tuple[Int32, Int32, Int32]:
-        """Returns a share's length, and a request that starts by this partition, with its place."""
+    def record(self, split: Split, tokens: Tokens) -> None:
+        """Tells the combine kernel of a tile that this partition continues."""
+        if self._cuts_freely() & (split.first_block > 0) & (split.blocks > 0):
+            start = self._partition * self._share - split.first_block
+            first = ptx.divide(start, self._share)[0]
+            last = ptx.divide(start + split.tile_blocks - 1, self._share)[0]
+            self._write_record(self._partition, last - first + 1 + (first + 1 << 16), tokens)
+
+    @cute.jit
+    def _survey(self) -> tuple[Int32, Int32, Int32, Int32]:
+        """Returns the share's length and end, and a request that starts by it, with its place."""
         p, lane = self._p, cute.arch.lane_idx()
         run = (p.requests + 31) >> 5  # each lane measures this many neighbours
         own = Int32(0)
@@ -139,25 +182,77 @@ class SplitKV(Traced):
             own = self._places_of(lane, p.requests, 1)
         else:
             end = ptx.minimum((lane + 1) * run, p.requests)
-            for first in cutlass.range(0, run, 4, unroll=1):
-                own += self._places_of(lane * run + first, end, 4)
+            for first in cutlass.range(0, run, self._ahead, unroll=1):
+                own += self._places_of(lane * run + first, end, self._ahead)
         through = running_sums([own])[0]
         total = Int32(cute.arch.shuffle_sync(through, 31))
         share = ptx.maximum(ptx.ceil_divide(total - p.split_cost, p.partitions), p.least_share)
-        passed = Int32(
-            cute.arch.popc(cute.arch.vote_ballot_sync(through <= self._partition * share))
-        )
-        return share, passed * run, Int32(cute.arch.shuffle_sync(through - own, passed & 31))
+        first_place = self._partition * share
+        passed, start = _find_lane(own, through, first_place)
+        request = passed * run
+        if run > 2:  # The lanes measure that lane's run together, which is faster than a walk.
+            own = self._places_of(request + lane, p.requests, 1)
+            passed, start = _find_lane(own, start + running_sums([own])[0], first_place)
+            request += passed
+        return share, ptx.minimum(first_place + share, total), request, start
 
     def _places_of(self, first: Int32, end: Int32, count: int) -> Int32:
         """Counts the places of `count` requests before `end`, with all loads issued first."""
-        requests = [ptx.minimum(first + i, self._p.requests - 1) for i in range(count)]
-        counts = [self._count_blocks(request) for request in requests]
-        places = [self._places(ptx.maximum(blocks, 1)) for blocks in counts]
-        return sum(Int32(select_(first + i < end, places[i], 0)) for i in range(count))
+        extents = [self._extent(ptx.minimum(first + i, self._p.requests - 1)) for i in range(count)]
+        places = [tiles * self._tile_places(blocks) for tiles, blocks in extents]
+        return sum(select(first + i < end, places[i], 0) for i in range(count))
+
+    def _extent(self, request: Int32) -> Extent:
+        tiles, blocks = self._measure(request)
+        return Extent(tiles, ptx.maximum(blocks, 1))
+
+    def _cuts_freely(self) -> Boolean:
+        return Boolean(True)
+
+    def _tile_places(self, blocks: Int32) -> Int32:
+        return blocks + self._p.split_cost
+
+    def _cut(
+        self, request: Int32, start: Int32, blocks: Int32, place: Int32
+    ) -> tuple[Split, Int32]:
+        """This partition's split of the tile at `place`, which may be empty, and the next place."""
+        return self._cut_freely(request, start, blocks, place)
 
     @cute.jit
-    def _places(self, blocks: Int32) -> Int32:
+    def _cut_freely(
+        self, request: Int32, start: Int32, blocks: Int32, place: Int32
+    ) -> tuple[Split, Int32]:
+        """A partition has two slots: for the tile that it continues, and for one that it begins."""
+        p, partition = self._p, self._partition
+        tile, step = Int32(0), blocks + p.split_cost
+        if place - start >= step:
+            tile = ptx.divide(place - start, step)[0]
+        start += tile * step
+        first, end = ptx.minimum(place - start, blocks), ptx.minimum(self._end - start, blocks)
+        slot = select(first == 0, p.partitions + partition, partition)
+        slot = select(end - first == blocks, Int32(-1), slot)
+        return Split(request, tile, first, end - first, blocks, slot), start + step
+
+    def _write_record(self, index: Int32, word: Int32, tokens: Tokens) -> None:
+        memory.store(_record_address(self._p, index), word, *tokens, where=self._keeps_records)
+
+
+class SplitKV(Share):
+    """A share that also honours `splits`."""
+
+    @cute.jit
+    def record(self, split: Split, tokens: Tokens) -> None:
+        """With `splits`, a request's first split writes its record."""
+        Share.record(self, split, tokens)
+        if ~self._cuts_freely() & (split.first_block == 0) & (split.blocks > 0):
+            splits = ptx.ceil_divide(split.tile_blocks, split.blocks)
+            self._write_record(split.request, splits, tokens)
+
+    def _cuts_freely(self) -> Boolean:
+        return self._p.splits == 0
+
+    @cute.jit
+    def _tile_places(self, blocks: Int32) -> Int32:
         p = self._p
         places = blocks + p.split_cost
         if p.splits > 1:
@@ -165,18 +260,16 @@ class SplitKV(Traced):
             places = ptx.ceil_divide(blocks, split_blocks) * (split_blocks + p.split_cost)
         return places
 
-    def _cut_freely(self, request: Int32, start: Int32, blocks: Int32) -> Split:
-        """A partition has two slots: for the request it continues, and for one it begins."""
-        p, partition = self._p, self._partition
-        first = ptx.clamp(partition * self._share - start, 0, blocks)
-        end = ptx.minimum((partition + 1) * self._share - start, blocks)
-        splits = 1 + ptx.ceil_divide(blocks - end, self._share)
-        record = (request, splits, p.partitions + partition, partition + 1)
-        self._write_record(
-            Int32(select_(p.records_by_partition != 0, partition, request)), record, first == 0
-        )
-        slot = Int32(select_(first == 0, p.partitions + partition, partition))
-        return Split(request, first, end - first, Int32(select_(end - first == blocks, -1, slot)))
+    @cute.jit
+    def _cut(
+        self, request: Int32, start: Int32, blocks: Int32, place: Int32
+    ) -> tuple[Split, Int32]:
+        split = Split(*[Int32(0)] * len(Split._fields))
+        if self._cuts_freely():
+            split, place = self._cut_freely(request, start, blocks, place)
+        else:
+            split, place = self._cut_evenly(request, start, blocks, place)
+        return split, place
 
     def _cut_evenly(
         self, request: Int32, start: Int32, blocks: Int32, place: Int32
@@ -185,14 +278,15 @@ class SplitKV(Traced):
         p = self._p
         split_blocks = ptx.ceil_divide(blocks, p.splits)
         splits, step = ptx.ceil_divide(blocks, split_blocks), split_blocks + p.split_cost
-        index = ptx.ceil_divide(ptx.maximum(place - start, 0), step)
-        is_own = (index < splits) & (start + index * step < (self._partition + 1) * self._share)
-        slot = request * p.splits + index
-        self._write_record(request, (request, splits, slot, slot + 1), is_own & (index == 0))
-        length = Int32(select_(is_own, ptx.minimum(split_blocks, blocks - index * split_blocks), 0))
-        split = Split(request, index * split_blocks, length, Int32(select_(splits == 1, -1, slot)))
+        index = ptx.ceil_divide(place - start, step)
+        is_own = (index < splits) & (start + index * step < self._end)
+        length = select(is_own, ptx.minimum(split_blocks, blocks - index * split_blocks), 0)
+        slot = select(splits == 1, Int32(-1), request * p.splits + index)
+        split = Split(request, Int32(0), index * split_blocks, length, blocks, slot)
         return split, start + ptx.minimum(index + 1, splits) * step
 
-    def _write_record(self, index: Int32, record: tuple[Int32, ...], where: Boolean) -> None:
-        address = self._p.split_records + Int64(index) * RECORD_BYTES
-        memory.store(address, *record, where=self._keeps_records & where)
+
+def _find_lane(own: Int32, through: Int32, place: Int32) -> tuple[Int32, Int32]:
+    """The first lane whose places reach past `place`, or else the last, and where they start."""
+    lane = ptx.minimum(count_bits(ballot(through <= place)), 31)
+    return lane, Int32(cute.arch.shuffle_sync(through - own, lane))

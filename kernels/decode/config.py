@@ -12,6 +12,7 @@ from ..hardware.target import target_of
 
 WARP_ROWS = 16
 _SCRATCH_PADDING = 32  # bytes after each row, which put a warp's stores in different banks
+_HOPPER_SHARED_STEPS = (132, 164, 196)  # KiB
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class Config:
     def tile(self) -> SharedTile:
         """A block of K, or of V."""
         return SharedTile(self.block_keys, self.head_dim * self.cache_item_bytes)
+
+
+def with_room_beside(size: int) -> int:
+    """The shared memory to declare, so that the combine kernel can wait on the same multiprocessor.
+
+    The driver sets aside the least step that holds a thread block, and each block takes 1 KiB more
+    than it declares. A block that would leave no room for another declares a little more.
+    """
+    steps = (kib * 1024 for kib in _HOPPER_SHARED_STEPS)
+    return next((step for step in steps if step - 2048 < size <= step - 1024), size)
 
 
 class SharedStorage(Arena):

@@ -19,8 +19,8 @@ from ..common.parameters import PAGING, SCALES, Group, any_float, strided
 from ..common.scales import read_scales
 from ..common.scores import Place, ScoreModifiers, read_slope
 from ..common.softmax import Softmax, WeightRange
-from ..common.split_kv import SPLIT_KV, Split
-from ..hardware import memory, tma
+from ..common.split_kv import SPLIT_KV, Tokens
+from ..hardware import memory
 from ..hardware.fragments import (
     THREAD_ROWS,
     by_rows,
@@ -29,11 +29,11 @@ from ..hardware.fragments import (
 )
 from ..hardware.target import target_of
 from ..hardware.warp import uniform
-from .config import WARP_ROWS, Config, SharedStorage
-from .loader import CACHE, FILLING_ARRIVALS, MAPS, Block, load_block
+from .config import WARP_ROWS, Config, SharedStorage, with_room_beside
+from .loader import CACHE, FILLING_ARRIVALS, MAPS, Block, load_block, prefetch_cache
 from .output import Output
 from .products import Products
-from .work import WORK, Keys, Row, Tile, cache_row, read_keys
+from .work import MOST_TILES, WORK, Keys, Row, Tile, read_request, tokens_of
 
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
 _WEIGHTS = WeightRange(boost=7.0, headroom=8.0)
@@ -57,7 +57,7 @@ def declare(config: Config) -> Declaration:
     return Declaration(
         parameters=parameters,
         threads=32 * (config.consumers + config.producers),
-        shared_bytes=SharedStorage(config, base=0).size,
+        shared_bytes=with_room_beside(SharedStorage(config, base=0).size),
         min_blocks=config.min_blocks,
         waits_for_predecessor=target_of(config).has_dependent_launch,
         facts={
@@ -67,6 +67,7 @@ def declare(config: Config) -> Declaration:
             "value_dim": config.head_dim,
             "span": config.tile.span,
             "warp_rows": WARP_ROWS,
+            "most_tiles": MOST_TILES,
         },
     )
 
@@ -76,20 +77,18 @@ def run(config: Constexpr, p: Parameters) -> None:
     base = memory.shared_base()
     shared = SharedStorage(config, uniform(base))
     warp = uniform(Int32(cute.arch.warp_idx()))
-    tile = Tile(config, p)
-    if cute.arch.thread_idx()[0] == 0:
-        shared.pipeline.initialize(FILLING_ARRIVALS, Int32(1) << p.row_bits)
-        if const_expr(target_of(config).has_tma):
-            cute.arch.mbarrier_init_fence()
-            if p.box_rows != 0:
-                tma.prefetch_descriptor(p.k_map)
-                tma.prefetch_descriptor(p.v_map)
-    cute.arch.barrier()
     target_of(config).launch_dependents()
+    if warp == 0:
+        if cute.arch.lane_idx() == 0:
+            shared.pipeline.initialize(FILLING_ARRIVALS, Int32(1) << p.row_bits)
+            if const_expr(target_of(config).has_tma):
+                cute.arch.mbarrier_init_fence()
+        cute.arch.sync_warp()
     if warp < config.consumers:
-        Consumer(config, p, shared, tile, warp).run()
+        prefetch_cache(config, p)
+        Consumer(config, p, shared, Tile(config, p), warp).run()
     else:
-        _produce(config, p, shared, tile, warp - config.consumers)
+        _produce(config, p, shared, Tile(config, p), warp - config.consumers)
 
 
 @cute.jit
@@ -99,14 +98,15 @@ def _produce(
     query_row = tile.row(warp * 32 + cute.arch.lane_idx())
     split_kv, iteration = tile.divide_keys(keeps_records=False), Int32(0)
     split = split_kv.next_split()
+    cute.arch.barrier()  # Meanwhile a consumer has initialised the pipeline.
     while split.blocks > 0:
-        keys, row = read_keys(p, split.request), cache_row(p, split.request)
+        tokens, keys = read_request(p, split.request)
         if iteration > 0:
-            _prefetch_queries(config, p, tile, split.request, query_row)
+            _prefetch_queries(config, p, tile, tokens_of(p, split, tokens), query_row)
         index = (warp - iteration) & (config.producers - 1)
         while index < split.blocks:
             key = keys.blocks(config, p).key(split.first_block + index)
-            block = Block(row, tile.kv_head, key, keys.slots_of_any(p))
+            block = Block(keys.batch, tile.kv_head, key, keys.slots_of_any(p))
             load_block(config, p, shared, iteration + index, block)
             index += config.producers
         iteration += split.blocks
@@ -114,11 +114,11 @@ def _produce(
     memory.await_copies()
 
 
-def _prefetch_queries(config: Config, p: Parameters, tile: Tile, request: Int32, own: Row) -> None:
+def _prefetch_queries(config: Config, p: Parameters, tile: Tile, tokens: Tokens, own: Row) -> None:
     """The consumers are a pipeline's length behind, and would otherwise wait for device memory."""
     for byte in range(0, 2 * config.head_dim, _LINE_BYTES):
-        address = tile.query_address(request, own) + byte
-        memory.prefetch(address, own.exists & (byte < 2 * p.head_dim))
+        address = tile.query_address(tokens, own) + byte
+        memory.prefetch(address, (own.token < tokens.number) & (byte < 2 * p.head_dim))
 
 
 class Consumer(Traced):
@@ -140,29 +140,34 @@ class Consumer(Traced):
         config, p, products = self.config, self.p, self.products
         split_kv, iteration = self.tile.divide_keys(keeps_records=True), Int32(0)
         split = split_kv.next_split()
+        cute.arch.barrier()
         while split.blocks > 0:
-            keys = read_keys(p, split.request)
-            out_scale = self.begin(split)
+            tokens, keys = read_request(p, split.request)
+            tokens, skipped = tokens_of(p, split, tokens), split.tile * p.tile_tokens
+            out_scale = self.begin(tokens)
+            split_kv.record(split, tokens)
+            blocks = keys.blocks(config, p)
+            keys = keys._replace(position=keys.position + skipped, tokens=tokens.number)
             seat = (self.turn - iteration) & (self.turns - 1)
             index = seat
             while index < split.blocks:
-                key = keys.blocks(config, p).key(split.first_block + index)
-                self.take_block(iteration + index, split.request, keys, key)
+                key = blocks.key(split.first_block + index)
+                self.take_block(iteration + index, tokens.batch, keys, key)
                 index += self.turns
             first_row = (seat * WARP_ROWS << p.row_bits) + self.first_row
-            self.output.store(split, first_row, products, self.softmax, out_scale)
+            self.output.store(split, tokens, first_row, products, self.softmax, out_scale)
             iteration += split.blocks
             split = split_kv.next_split()
 
-    def begin(self, split: Split) -> Float32:
+    def begin(self, tokens: Tokens) -> Float32:
         """Loads the split's queries and forgets the last split. Returns the output's scale."""
         p, products = self.p, self.products
-        scale, out_scale = read_scales(p, split.request, self.tile.kv_head)
+        scale, out_scale = read_scales(p, tokens.batch, self.tile.kv_head)
         for r, row in enumerate(self.rows):
-            address = self.tile.query_address(split.request, row)
-            self.factors[r] = scale * products.load_queries(r, address, row.exists, p.head_dim)
-            place = Place(split.request, row.head, row.token, Int32(0))
-            self.slopes[r] = read_slope(p, place, row.exists & (p.alibi_slopes != 0))
+            address, exists = self.tile.query_address(tokens, row), row.token < tokens.number
+            self.factors[r] = scale * products.load_queries(r, address, exists, p.head_dim)
+            place = Place(tokens.batch, row.head, row.token, Int32(0))
+            self.slopes[r] = read_slope(p, place, exists & (p.alibi_slopes != 0))
         products.output.fill(0.0)
         products.scores.fill(-Float32.inf)
         self.softmax.rescale.fill(1.0)
@@ -170,12 +175,12 @@ class Consumer(Traced):
         return out_scale * products.cache_factor
 
     @cute.jit
-    def take_block(self, iteration: Int32, request: Int32, keys: Keys, key: Int32) -> None:
+    def take_block(self, iteration: Int32, batch: Int32, keys: Keys, key: Int32) -> None:
         p, products, pipeline = self.p, self.products, self.shared.pipeline
         scores, slot = by_rows(products.scores), self.shared.slot_address(iteration)
         pipeline.wait_full(iteration)
         products.score(slot)
-        _Modifiers(self, request, keys, key).apply(scores, (self.factors[0], self.factors[1]))
+        _Modifiers(self, batch, keys, key).apply(scores, (self.factors[0], self.factors[1]))
         if ~keys.slots_of_all(p).holds(key, self.config.block_keys):
             self.mask_scores(keys, key)
         if self.softmax.advance(scores, Float32(1.0)):
@@ -192,14 +197,14 @@ class Consumer(Traced):
 class _Modifiers(ScoreModifiers):
     """Modifies the block that starts at slot `key` of a request's cache."""
 
-    def __init__(self, consumer: Consumer, request: Int32, keys: Keys, key: Int32) -> None:
+    def __init__(self, consumer: Consumer, batch: Int32, keys: Keys, key: Int32) -> None:
         super().__init__(consumer.p)
-        self._consumer, self._request, self._keys, self._key = consumer, request, keys, key
+        self._consumer, self._batch, self._keys, self._key = consumer, batch, keys, key
 
     def place(self, r: int) -> Place:
         row, keys = self._consumer.rows[r], self._keys
         key = self._key - keys.start + first_column()
-        return Place(self._request, row.head, keys.position + row.token, key)
+        return Place(self._batch, row.head, keys.position + row.token, key)
 
     def slope(self, r: int) -> Float32:
         return self._consumer.slopes[r]

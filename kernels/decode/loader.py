@@ -13,7 +13,7 @@ from aot_build.declaration import Parameters
 
 from ..common.arrays import address_in
 from ..common.mask import Span
-from ..common.paging import locate_slot
+from ..common.paging import locate_slot, prefetch_pages
 from ..common.parameters import Group, strided
 from ..common.rows import RowLoader
 from ..hardware import mbarrier, tma
@@ -37,6 +37,20 @@ class Block(NamedTuple):
     kv_head: Int32
     first_key: Int32
     wanted: Span  # the slots that some query of the request sees
+
+
+@cute.jit
+def prefetch_cache(config: Constexpr, p: Parameters) -> None:
+    """Fetches what the first loads will need, while the producers still read the lengths.
+
+    The consumers call it. A prefetch may precede the wait for the kernel before.
+    """
+    if const_expr(target_of(config).has_tma):
+        if p.box_rows != 0:
+            tma.prefetch_descriptor(p.k_map)
+            tma.prefetch_descriptor(p.v_map)
+    warp = cute.arch.block_idx()[0] * config.consumers + cute.arch.warp_idx()
+    prefetch_pages(p, warp, p.key_batches, p.key_rows)
 
 
 @cute.jit

@@ -7,7 +7,7 @@ from aot_build.declaration import Parameters, Traced
 from ..common.arrays import address_in, load_any_float
 from ..common.merge import State, merge
 from ..common.softmax import Softmax
-from ..common.split_kv import Split, partial_addresses
+from ..common.split_kv import Split, Tokens, partial_addresses
 from ..hardware import memory, ptx
 from ..hardware.formats import pack_result
 from ..hardware.fragments import THREAD_ROWS
@@ -27,7 +27,13 @@ class Output(Traced):
         self._config, self._p, self._shared, self._tile = config, p, shared, tile
 
     def store(
-        self, split: Split, first_row: Int32, products: Products, softmax: Softmax, scale: Float32
+        self,
+        split: Split,
+        tokens: Tokens,
+        first_row: Int32,
+        products: Products,
+        softmax: Softmax,
+        scale: Float32,
     ) -> None:
         """All consumers call it. `first_row` is the warp's place in the scratch."""
         config, shared, lane = self._config, self._shared, cute.arch.lane_idx()
@@ -48,23 +54,25 @@ class Output(Traced):
                     run = runs[(column + offset) // (4 * length)]
                     memory.store(address + offset * 4, *[value * factor for value in run])
             self._synchronize()
-            self._store_columns(split, column, scale)
+            self._store_columns(split, tokens, column, scale)
 
     def _synchronize(self) -> None:
         cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=32 * self._config.consumers)
 
     @cute.jit
-    def _store_columns(self, split: Split, first_column: Constexpr, scale: Float32) -> None:
+    def _store_columns(
+        self, split: Split, tokens: Tokens, first_column: Constexpr, scale: Float32
+    ) -> None:
         p, config, thread = self._p, self._config, cute.arch.thread_idx()[0]
         row_threads = config.store_columns // _THREAD_COLUMNS
         offset = (thread & (row_threads - 1)) * _THREAD_COLUMNS
         column = first_column + offset
         index = thread >> (row_threads.bit_length() - 1)
-        while (index < self._tile.rows) & (column < p.out_dim):
+        while (index < self._tile.count_rows(tokens)) & (column < p.out_dim):
             row = self._tile.row(index)
             values, lse = self._merge(index, offset, self._sink(split, row), scale)
             if split.slot < 0:
-                self._store_result(split.request, row, column, values, lse)
+                self._store_result(tokens, row, column, values, lse)
             else:
                 out, lse_address = partial_addresses(p, split.slot, row.token * p.heads + row.head)
                 for i in range_constexpr(0, _THREAD_COLUMNS, 4):
@@ -95,10 +103,10 @@ class Output(Traced):
         return merged.normalized(scale), merged.lse()
 
     def _store_result(
-        self, request: Int32, row: Row, column: Int32, values: list[Float32], lse: Float32
+        self, tokens: Tokens, row: Row, column: Int32, values: list[Float32], lse: Float32
     ) -> None:
         p, dtype = self._p, self._config.dtype
-        place = {"batch": request, "row": row.token, "head": row.head}
+        place = {"batch": tokens.batch, "row": tokens.first + row.token, "head": row.head}
         words = [pack_result(dtype, *pair) for pair in zip(values[::2], values[1::2], strict=True)]
         memory.store(address_in(p, "out", 2, **place) + Int64(column * 2), *words)
         memory.store(address_in(p, "lse", 4, **place), lse, where=(column == 0) & (p.lse != 0))

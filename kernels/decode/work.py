@@ -1,4 +1,4 @@
-"""Which query rows a thread block has, and which keys a request has."""
+"""Which query rows a thread block has, and which tokens and keys a request has."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,24 @@ from aot_build.declaration import Parameters, Traced
 from ..common.arrays import address_in
 from ..common.mask import KeyBlocks, Mask, Span, position_offset
 from ..common.parameters import Group, strided
-from ..common.sequences import read_length
-from ..common.split_kv import SplitKV
+from ..common.sequences import ENTRIES, read_entry
+from ..common.split_kv import Extent, Split, SplitKV, Tokens
 from ..hardware import ptx
+from ..hardware.ptx import select
 from ..hardware.target import target_of
 from .config import WARP_ROWS, Config
 
-# A head set is tile_heads query heads of one KV head. Its row r is token r // tile_heads of head
-# r % tile_heads, and its rows make `row_tiles` tiles of 16 << row_bits. Thread block b has tile
-# b % tiles and partition b // tiles, so neighbouring thread blocks read the same keys at once.
+MOST_TILES = 4  # of tokens, in one request
+
+# A request is an entry of common/sequences.py, and is taken tile_tokens at a time. A head set is
+# tile_heads query heads of one KV head. Its row r is token r // tile_heads of head r % tile_heads,
+# and its rows make `row_tiles` tiles of 16 << row_bits. Thread block b has tile b % tiles and
+# partition b // tiles, so neighbouring thread blocks read the same keys at once.
 WORK: Group = {
-    **strided("q", "batch", "row", "head"),
-    "tokens": "i32",
+    **ENTRIES,
+    "tile_tokens": "i32",
+    "most_tokens": "i32",  # The forward kernel takes the requests that have more.
+    "key_alignment": "i32",  # of a request's first block: a power of two
     "heads": "i32",
     "head_dim": "i32",
     "group": "i32",
@@ -28,31 +34,28 @@ WORK: Group = {
     "row_bits": "i32",
     "row_tiles": "i32",
     "tiles": "i32",
-    **strided("cache_seqlens", "batch"),
-    **strided("cache_leftpad", "batch"),
-    **strided("cache_batch_idx", "batch"),
-    "capacity": "i32",
-    "cache_rows": "i32",  # of the page table if there is one
-    "key_alignment": "i32",  # of a request's first block: a power of two
+    **strided("q", "batch", "row", "head"),
 }
 
 
 class Keys(NamedTuple):
-    """A request's keys are the `length` slots of its cache from `start` on."""
+    """A request's keys are the `length` slots from `start` on, in row `batch` of its cache."""
 
+    batch: Int32
     start: Int32
     length: Int32
     position: Int32  # of the first token, counted from `start`
+    tokens: Int32
 
     def slots_of(self, p: Parameters, token: Int32) -> Span:
         return Mask.of(p).keys_of(self.position + token, self.length).shifted(self.start)
 
     def slots_of_any(self, p: Parameters) -> Span:
-        last = self.position + p.tokens - 1
+        last = self.position + self.tokens - 1
         return Mask.of(p).keys_of_any(self.position, last, self.length).shifted(self.start)
 
     def slots_of_all(self, p: Parameters) -> Span:
-        last = self.position + p.tokens - 1
+        last = self.position + self.tokens - 1
         return Mask.of(p).keys_of_all(self.position, last, self.length).shifted(self.start)
 
     def blocks(self, config: Config, p: Parameters) -> KeyBlocks:
@@ -60,24 +63,29 @@ class Keys(NamedTuple):
         return KeyBlocks(self.slots_of_any(p).first & -p.key_alignment, config.block_keys)
 
 
-def read_keys(p: Parameters, request: Int32) -> Keys:
-    end = ptx.clamp(read_length(p, "cache_seqlens", request, p.capacity), 0, p.capacity)
-    start = ptx.clamp(read_length(p, "cache_leftpad", request, Int32(0)), 0, end)
-    return Keys(start, end - start, position_offset(p, p.tokens, end - start))
+def read_request(p: Parameters, request: Int32) -> tuple[Tokens, Keys]:
+    entry = read_entry(p, request)
+    tokens, length = entry.query_rows, entry.key_length
+    keys = Keys(
+        entry.key_batch, entry.key_start, length, position_offset(p, tokens, length), tokens
+    )
+    return Tokens(entry.batch, entry.query_start, tokens), keys
 
 
-def cache_row(p: Parameters, request: Int32) -> Int32:
-    return ptx.clamp(read_length(p, "cache_batch_idx", request, request), 0, p.cache_rows - 1)
+def tokens_of(p: Parameters, split: Split, tokens: Tokens) -> Tokens:
+    """Those of a request's tokens that a split has."""
+    skipped = split.tile * p.tile_tokens
+    number = ptx.minimum(tokens.number - skipped, p.tile_tokens)
+    return Tokens(tokens.batch, tokens.first + skipped, number)
 
 
 class Row(NamedTuple):
-    token: Int32
+    token: Int32  # among a split's tokens
     head: Int32
-    exists: Boolean
 
 
 class Tile(Traced):
-    """This thread block's query rows, which are the same in every request."""
+    """This thread block's query rows, which are the same in every split."""
 
     def __init__(self, config: Config, p: Parameters) -> None:
         self._config, self._p = config, p
@@ -86,25 +94,33 @@ class Tile(Traced):
         self._first_head = head_set * p.tile_heads
         self._first_row = row_tile * WARP_ROWS << p.row_bits
         self.kv_head = ptx.divide(self._first_head, p.group)[0]
-        self.rows = ptx.minimum(p.tokens * p.tile_heads - self._first_row, WARP_ROWS << p.row_bits)
 
     def row(self, index: Int32) -> Row:
         token, head = ptx.divide(self._first_row + index, self._p.tile_heads)
-        return Row(token, self._first_head + head, index < self.rows)
+        return Row(token, self._first_head + head)
 
-    def query_address(self, request: Int32, row: Row) -> Int64:
-        return address_in(self._p, "q", 2, batch=request, row=row.token, head=row.head)
+    def count_rows(self, tokens: Tokens) -> Int32:
+        p = self._p
+        return ptx.minimum(tokens.number * p.tile_heads - self._first_row, WARP_ROWS << p.row_bits)
+
+    def query_address(self, tokens: Tokens, row: Row) -> Int64:
+        token = tokens.first + row.token
+        return address_in(self._p, "q", 2, batch=tokens.batch, row=token, head=row.head)
 
     def divide_keys(self, keeps_records: bool) -> SplitKV:
         """Waits for the kernel before, so it must precede any use of global memory."""
-        p = self._p
-
-        def count_blocks(request: Int32) -> Int32:
-            keys = read_keys(p, request)
-            return keys.blocks(self._config, p).count_to(keys.slots_of_any(p).end)
-
+        is_keeper = Boolean(False)
+        if keeps_records:
+            is_keeper = (self._index == 0) & (cute.arch.thread_idx()[0] == 0)
         target_of(self._config).dependent_launch_wait()
-        if not keeps_records:
-            return SplitKV(p, self._partition, count_blocks, Boolean(False))
-        is_keeper = (self._index == 0) & (cute.arch.thread_idx()[0] == 0)
-        return SplitKV(p, self._partition, count_blocks, is_keeper)
+        return SplitKV(self._p, self._partition, self._measure, is_keeper)
+
+    def _measure(self, request: Int32) -> Extent:
+        p, keys = self._p, read_request(self._p, request)[1]
+        tiles = select(keys.tokens > p.most_tokens, Int32(0), _count_tiles(p, keys.tokens))
+        return Extent(tiles, keys.blocks(self._config, p).count_to(keys.slots_of_any(p).end))
+
+
+def _count_tiles(p: Parameters, tokens: Int32) -> Int32:
+    """Up to MOST_TILES, which takes fewer cycles than a division."""
+    return sum(Int32(tokens > tile * p.tile_tokens) for tile in range(MOST_TILES))

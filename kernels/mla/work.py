@@ -13,7 +13,7 @@ from aot_build.declaration import Parameters, Traced
 from ..common.mask import KeyBlocks
 from ..common.parameters import PAGING, Group, strided
 from ..common.sequences import read_length
-from ..common.split_kv import SPLIT_KV, SplitKV
+from ..common.split_kv import SPLIT_KV, Extent, SplitKV, Tokens
 from ..hardware import ptx
 
 LATENT, ROTARY = 512, 64
@@ -52,15 +52,17 @@ class SplitWalk(Traced):
         self._p, self._blocks = p, KeyBlocks(Int32(0), tile_keys)
         partition, tile = ptx.divide(cute.arch.block_idx()[0], p.row_tiles)
         keeps_records = (tile == 0) & (cute.arch.thread_idx()[0] == 0)
-        self._split_kv = SplitKV(p, partition, self._count_blocks, keeps_records)
+        self._split_kv = SplitKV(p, partition, self._measure, keeps_records)
 
     def take(self) -> Split:
-        request, first_block, blocks, slot = self._split_kv.next_split()
+        split = self._split_kv.next_split()
+        request, _, first_block, blocks, _, slot = split
+        self._split_kv.record(split, Tokens(request, Int32(0), self._p.tokens))
         first_key = self._blocks.key(first_block)
         return Split(blocks, request, first_key, self._length(request), slot)
 
-    def _count_blocks(self, request: Int32) -> Int32:
-        return self._blocks.count_to(self._length(request))
+    def _measure(self, request: Int32) -> Extent:
+        return Extent(Int32(1), self._blocks.count_to(self._length(request)))
 
     def _length(self, request: Int32) -> Int32:
         p = self._p

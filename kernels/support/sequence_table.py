@@ -14,9 +14,8 @@ from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 from aot_build.declaration import Declaration, Parameters
 
 from ..common.mask import UNBOUNDED
-from ..common.parameters import LENGTHS
-from ..common.sequences import RECORD_WORDS, Sequence, read_gap, read_sequence, record_address
-from ..common.split_kv import LANE_SPLITS, MOST_LANE_BITS
+from ..common.sequences import ENTRIES, RECORD_WORDS, Sequence, read_entry, record_address
+from ..common.split_kv import count_lane_bits
 from ..common.split_table import UNIT_THREADS, SplitRecord
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
@@ -39,12 +38,12 @@ class Config:
 
 
 def declare(config: Config) -> Declaration:
-    sizes = ("sequences", "records", "query_rows", "key_rows", "key_batches", "paged")
     return Declaration(
         parameters={
             "sequence_table": "address",
-            **LENGTHS,
-            **dict.fromkeys((*sizes, "tile_tokens", "most_tiles"), "i32"),
+            **ENTRIES,
+            **dict.fromkeys(("records", "tile_tokens", "most_tiles"), "i32"),
+            "skipped_tokens": "i32",  # The decode kernel takes the sequences with up to this many.
             **(splitting.SPLITTING if config.splits else {}),
         },
         threads=THREADS,
@@ -68,10 +67,10 @@ def run(config: Constexpr, p: Parameters) -> None:
     totals = (Int32(0),) * (3 if config.splits else 1)
     for base in cutlass.range(0, p.records, THREADS, unroll=1):
         index, sequence, splits = base + thread, Sequence.empty(), Int32(1)
-        if index < p.sequences:
-            sequence = read_sequence(p, index)
-        elif index < p.records:
-            sequence = read_gap(p, index > p.sequences)
+        if (index < p.records) & (p.sequences > 0):
+            sequence = read_entry(p, index).longer_than(p.skipped_tokens)
+        elif index == 0:
+            sequence = sequence._replace(query_rows=p.query_rows)
         keys = sequence.key_length
         if const_expr(config.splits):
             splits = splitting.count_splits(p, splitting.size_of(p, sequence), longest)
@@ -132,8 +131,7 @@ def _write_records(
     limits = [p.most_tiles]
     if config.splits:
         rows = select(splits > 1, sequence.query_rows, 0)
-        lanes = ptx.ceil_divide(splits, LANE_SPLITS)
-        lane_bits = ptx.minimum(ptx.floor_log2(2 * lanes - 1), MOST_LANE_BITS)
+        lane_bits = count_lane_bits(splits)
         counts += [rows * splits, ptx.ceil_divide(rows * p.slot_vectors << lane_bits, UNIT_THREADS)]
         limits += [p.slots, Int32(UNBOUNDED - 1)]
     firsts, totals = _prefix_sums(shared + _SUMS, counts, limits, totals)

@@ -80,7 +80,8 @@ def choose_longest(p: Parameters, shared: Int32) -> Int32:
     """Returns the most blocks that a split should have. Each of 16 warps tries one value."""
     thread, warp, lane = cute.arch.thread_idx()[0], cute.arch.warp_idx(), cute.arch.lane_idx()
     for index in cutlass.range(thread, p.sequences, 32 * _WARPS, unroll=1):
-        memory.store(shared + index * _SIZE_BYTES, *size_of(p, read_sequence(p, index)))
+        sequence = read_sequence(p, index).longer_than(p.skipped_tokens)
+        memory.store(shared + index * _SIZE_BYTES, *size_of(p, sequence))
     cute.arch.barrier()
 
     work, blocks = Float32(0.0), Int32(1)

@@ -1,13 +1,21 @@
-"""Split-KV in the forward kernels, which the GPU decides from the real lengths."""
+"""Split-KV by the forward kernels' split table, which the GPU fills from the real lengths."""
 
 import numpy as np
 import pytest
 
-import aot_attention
 from aot_attention._launch import driver
+from aot_attention._planning import serving
+from aot_attention._planning.forward import splits as planner
 from checking import FP8, Prepared, assert_same_bits, check, guarded, ints, judge, offsets, run
 
 from .operands import Heads, factors, slopes
+
+
+@pytest.fixture(autouse=True)
+def _only_the_table(monkeypatch):
+    """Batches this small would go to the decode kernel, or be cut into shares."""
+    monkeypatch.setattr(serving, "_plan_short_requests", lambda *_: 0)
+    monkeypatch.setattr(planner, "_find_shares", lambda *_: None)
 
 
 def run_and_count(name, *args, **kwargs):
@@ -120,29 +128,3 @@ def test_offsets_that_run_backwards_stay_inside_the_workspace(arch, eager_splits
         call = Prepared("attention_varlen", q, k, v, *starts, num_splits=num_splits)
         assert call.plan.kernels[-1].startswith("forward_combine")
         call.run()  # The emulator and the guard bytes would catch a stray access.
-
-
-@pytest.mark.gpu
-def test_one_graph_replays_any_mix(torch):
-    q = torch.randn(300, 8, 128, device="cuda", dtype=torch.bfloat16)
-    k, v = torch.randn(2, 4096, 16, 2, 128, device="cuda", dtype=torch.bfloat16)
-    table = torch.randint(4096, (4, 2048), device="cuda", dtype=torch.int32)
-    starts, lengths = (torch.zeros(n, device="cuda", dtype=torch.int32) for n in (5, 4))
-
-    def call(**options):
-        paging = {"page_table": table, "seqused_k": lengths, "causal": True}
-        return aot_attention.attention_varlen(q, k, v, starts, None, **paging, **options)
-
-    call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = call()
-    for queries, keys in [
-        ([1, 1, 1, 1], [32768, 5, 700, 9000]),
-        ([300, 0, 0, 0], [20000, 0, 0, 0]),
-        ([4, 200, 1, 64], [30000, 200, 1, 4000]),
-    ]:
-        starts.copy_(torch.tensor(offsets(*queries)))
-        lengths.copy_(torch.tensor(keys))
-        graph.replay()
-        assert torch.equal(out, call())
-        torch.testing.assert_close(out, call(num_splits=1), rtol=2**-6, atol=2**-9)

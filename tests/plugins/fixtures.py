@@ -1,5 +1,6 @@
 """The suite's options, markers and fixtures."""
 
+import dataclasses
 import subprocess
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,7 @@ import pytest
 
 import stand_in
 from aot_attention._launch import driver as _driver
+from aot_attention._planning.core.heuristics import HEURISTICS
 
 from .testbed import PACKAGE_KERNELS, TESTBED, Testbed
 
@@ -89,6 +91,16 @@ def arch(request: pytest.FixtureRequest, testbed: Testbed) -> Iterator[str]:
     """Runs the test on each architecture. Parametrize it indirectly for others, such as sm_86."""
     with testbed.running_as(request.param):
         yield request.param
+
+
+@pytest.fixture
+def eager_splits(arch: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Makes the forward kernels split even the short sequences that the emulator has time for."""
+    costs = {"item_cost": 0.05, "partial_row_cost": 0.0, "combine_cost": 0.0}
+    keys = {"least_split_keys": 1, "least_own_split_keys": 1, "least_own_split_keys_per_row": 0}
+    monkeypatch.setitem(HEURISTICS, arch, dataclasses.replace(HEURISTICS[arch], **costs, **keys))
+    with _driver.override(multiprocessors=24):
+        yield
 
 
 @pytest.fixture

@@ -72,6 +72,11 @@ class Config:
         return self.is_fp8 or self.fp8_cache
 
     @property
+    def takes_shares(self) -> bool:
+        """Whether it can divide a serving batch with no table."""
+        return not (self.patterns or self.dropout)
+
+    @property
     def loaded_bytes(self) -> int:
         """Of an element of K or V in global memory."""
         return 1 if self.converts else ELEMENT_BYTES[self.dtype]

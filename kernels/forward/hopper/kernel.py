@@ -24,6 +24,8 @@ from ...common.dropout import DROPOUT, DropoutRow, join_words, stream_of
 from ...common.mask import MASK, keep_columns
 from ...common.parameters import OUTPUT, PAGING, SCALES, TILING, Group, any_float
 from ...common.patterns import PATTERNS
+from ...common.sequences import ENTRIES
+from ...common.split_kv import SHARES
 from ...common.split_table import SPLITS
 from ...common.tile_scheduler import ORDER
 from ...common.work_order import WORK_ORDER
@@ -74,6 +76,8 @@ def declare(config: Config) -> Declaration:
         **SPLITS,
         **GATHERED,
     }
+    if config.takes_shares:  # With no partitions, none of these is read.
+        parameters |= {**SHARES, **ENTRIES, "skipped_tokens": "i32", "most_keys": "i32"}
     if config.modifiers:
         parameters |= {
             "bias_map": "tensor_map",  # (key, head, row, batch)
@@ -232,7 +236,7 @@ class Consumer(Traced):
             if const_expr(not config.is_fp8):
                 wgmma.wait(1)
             shared.v.pipeline.release(iteration)
-            store_output(config, p, shared, self.rows.warp, tile.splits > 1, finished, output)
+            store_output(config, p, shared, self.rows.warp, tile.slot_stride > 0, finished, output)
             if const_expr(config.is_fp8):
                 blocks = self.start_tile(number + 1, iteration + 1)
             wgmma.wait(0)

@@ -43,8 +43,9 @@ def finish_row(
         share, lse = add_sink(lse, load_any_float(p, "sinks", head=head))
         factor *= share
     address, lse_address = address_in(p, "out", 2, **place), Int64(0)
-    if tile.splits > 1:
-        address, lse_address = partial_addresses(p, tile.first_slot + token * tile.splits, head)
+    if tile.slot_stride > 0:
+        slot = tile.first_slot + token * tile.slot_stride
+        address, lse_address = partial_addresses(p, slot, head)
     elif p.lse != 0:
         lse_address = address_in(p, "lse", 4, **place)
     memory.store(lse_address, lse, where=is_stored & (first_column() == 0) & (lse_address != 0))

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     scale: Float32  # positive
     sign: Int32  # of the true scale: -1, 0 or 1
     out_scale: Float32
-    split: Int32
+    split: Int32  # 0 for the first, which carries the sinks
     batch: Int32
     first_head: Int32
     heads: Int32
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     kv_head: Int32
     key_batch: Int32
     key_start: Int32
-    splits: Int32
+    slot_stride: Int32  # from a token's partial results to the next one's; 0 if it is not split
     first_slot: Int32  # of the partial results: that of this split of the first token
     # Only the variants with patterns or dropout have the rest.
     token: Int32  # the number of the first within its sequence

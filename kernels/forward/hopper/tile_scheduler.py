@@ -1,5 +1,9 @@
 """The warp that chooses a thread block's tiles, describes them and loads their queries."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Parameters
@@ -8,6 +12,8 @@ from ...common.dropout import read_seed
 from ...common.mask import KeyBlocks, Mask, Span, position_offset
 from ...common.patterns import hull, read_range
 from ...common.scales import positive_scale, read_scales, sign_of
+from ...common.sequences import read_entry
+from ...common.split_kv import Extent, Share, Split, Tokens
 from ...common.split_table import blocks_of_split, read_splits
 from ...common.tile_scheduler import (
     Tiling,
@@ -20,13 +26,34 @@ from ...common.tile_scheduler import (
 from ...hardware import ptx, tma
 from ...hardware.formats import ELEMENT_BYTES
 from ...hardware.ptx import select
+from ...hardware.warp import first_lane
 from .block_list import lane_tokens
 from .config import Config, SharedStorage
 from .tile import Tile, publish_tile
 
 
+class _Part(NamedTuple):
+    """What a work item has of its tile. `Tile` explains the last three."""
+
+    blocks_of: Callable[[Int32], Span]  # given how many blocks of keys the tile has
+    split: Int32
+    slot_stride: Int32
+    first_slot: Int32
+
+
 @cute.jit
 def schedule_tiles(config: Constexpr, p: Parameters, shared: SharedStorage) -> None:
+    if const_expr(not config.takes_shares):
+        _take_items(config, p, shared)
+    elif p.partitions != 0:
+        _take_share(config, p, shared)
+    else:
+        _take_items(config, p, shared)
+
+
+@cute.jit
+def _take_items(config: Constexpr, p: Parameters, shared: SharedStorage) -> None:
+    """Takes tiles in the order of common/tile_scheduler.py."""
     number, record = Int32(0), Int32(0)
     more = Boolean(True)
     while more:
@@ -39,11 +66,29 @@ def schedule_tiles(config: Constexpr, p: Parameters, shared: SharedStorage) -> N
             work, record = ragged_work(p, _tiling(p), claim_item(p, number), record, True)
         more = work.exists
         if more:
-            tile = _describe(config, p, work, *read_splits(p, record))
-            has_all = config.patterns or config.dropout
-            publish_tile(shared, number, tile[: None if has_all else Tile._fields.index("token")])
+            tile = _describe_item(config, p, work, *read_splits(p, record))
+            _publish(config, shared, number, tile)
             _load_queries(config, p, shared, number, tile)
             number += 1
+    publish_tile(shared, number, (Int32(0),))
+
+
+@cute.jit
+def _take_share(config: Constexpr, p: Parameters, shared: SharedStorage) -> None:
+    """Takes one head set of a partition of common/split_kv.py, so no table is needed."""
+    partition, head_set = ptx.divide(cute.arch.block_idx()[0], p.head_sets)
+    # The warp has too few registers to measure several requests at once.
+    share = Share(p, partition, partial(_measure, config, p), (head_set == 0) & first_lane(), 1)
+    number, split = Int32(0), share.next_split()
+    while split.blocks > 0:
+        tile = _describe_split(config, p, split, head_set)
+        shared.tile_wanted.wait_empty(number)
+        _publish(config, shared, number, tile)
+        _load_queries(config, p, shared, number, tile)
+        share.record(split, Tokens(tile.batch, tile.first_row, tile.tokens))
+        number += 1
+        split = share.next_split()
+    shared.tile_wanted.wait_empty(number)
     publish_tile(shared, number, (Int32(0),))
 
 
@@ -56,16 +101,51 @@ def _batched_work(config: Constexpr, p: Parameters, number: Int32) -> Work:
     return work
 
 
+def _publish(config: Config, shared: SharedStorage, number: Int32, tile: Tile) -> None:
+    has_all = config.patterns or config.dropout
+    publish_tile(shared, number, tile[: None if has_all else Tile._fields.index("token")])
+
+
 def _tiling(p: Parameters) -> Tiling:
     return Tiling(p.tile_tokens, ptx.ceil_divide(p.group, p.tile_heads), p.cached_keys)
 
 
-def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_slot: Int32) -> Tile:
+def _measure(config: Config, p: Parameters, request: Int32) -> Extent:
+    """Every tile counts as the sequence's longest. That only decides where the cuts lie."""
+    sequence = read_entry(p, request).longer_than(p.skipped_tokens)
+    first = position_offset(p, sequence.query_length, sequence.key_length)
+    keys = Mask.of(p).keys_of_any(first, first + sequence.query_length - 1, sequence.key_length)
+    count = select(sequence.query_length > 0, ptx.minimum(keys.end - keys.first, p.most_keys), 0)
+    tiles = ptx.ceil_divide(sequence.query_rows, p.tile_tokens)
+    return Extent(tiles, KeyBlocks(Int32(0), config.tile_keys).count_to(count))
+
+
+def _describe_split(config: Config, p: Parameters, split: Split, head_set: Int32) -> Tile:
+    def blocks_of(blocks: Int32) -> Span:
+        end = split.first_block + split.blocks
+        end = select(end == split.tile_blocks, blocks, ptx.minimum(end, blocks))
+        return Span(ptx.minimum(split.first_block, blocks), end)
+
+    work = Work(Boolean(True), read_entry(p, split.request), split.tile, head_set)
+    part = _Part(blocks_of, split.first_block, Int32(split.slot >= 0), split.slot * p.tile_tokens)
+    return _describe(config, p, work, part)
+
+
+def _describe_item(
+    config: Config, p: Parameters, work: Work, splits: Int32, first_slot: Int32
+) -> Tile:
+    split, tile = ptx.divide(work.tile, ptx.ceil_divide(work.sequence.query_rows, p.tile_tokens))
+    blocks_of = partial(blocks_of_split, split=split, splits=splits)
+    first_slot += tile * p.tile_tokens * splits + split
+    part = _Part(blocks_of, split, select(splits > 1, splits, 0), first_slot)
+    return _describe(config, p, work._replace(tile=tile), part)
+
+
+def _describe(config: Config, p: Parameters, work: Work, part: _Part) -> Tile:
     sequence = work.sequence
-    split, tile = ptx.divide(work.tile, ptx.ceil_divide(sequence.query_rows, p.tile_tokens))
     kv_head, set_in_group = ptx.divide(work.head_set, ptx.ceil_divide(p.group, p.tile_heads))
     head_in_group = set_in_group * p.tile_heads
-    token = tile * p.tile_tokens
+    token = work.tile * p.tile_tokens
     used_tokens = ptx.minimum(sequence.query_length - token, p.tile_tokens)
     position = token + position_offset(p, sequence.query_length, sequence.key_length)
 
@@ -78,7 +158,7 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
         keys = hull([keys_of(own) for own in lane_tokens(config)])
     key_end = select(used_tokens > 0, keys.end, 0)
     whole = KeyBlocks.covering(keys, config.tile_keys, p.key_alignment)
-    own = blocks_of_split(whole.count_to(key_end), split, splits)
+    own = part.blocks_of(whole.count_to(key_end))
     key_end = ptx.minimum(key_end, whole.key(own.end))
     # A tile with no keys still takes one block, of zeros and wholly masked.
     first_key = ptx.minimum(whole.key(own.first), key_end)
@@ -96,7 +176,7 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
         scale=positive_scale(scale),
         sign=sign_of(scale),
         out_scale=out_scale,
-        split=split,
+        split=part.split,
         batch=sequence.batch,
         first_head=kv_head * p.group + head_in_group,
         heads=ptx.minimum(p.group - head_in_group, p.tile_heads),
@@ -106,8 +186,8 @@ def _describe(config: Config, p: Parameters, work: Work, splits: Int32, first_sl
         kv_head=kv_head,
         key_batch=sequence.key_batch,
         key_start=sequence.key_start,
-        splits=splits,
-        first_slot=first_slot + token * splits + split,
+        slot_stride=part.slot_stride,
+        first_slot=part.first_slot,
         token=token,
         seed_low=Int32(seed),
         seed_high=Int32(seed >> 32),

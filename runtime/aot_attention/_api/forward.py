@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._planning.forward.attention import plan_attention, plan_attention_varlen
+from .._planning.forward.attention import plan_attention
+from .._planning.serving import plan_attention_varlen
 from .declaration import planned_by
 from .parameters import (
     AlibiSlopes,

@@ -26,6 +26,11 @@ void Signature::add_option(PyObject* value) {
     int overflow;
     add(PyLong_AsLongLongAndOverflow(value, &overflow));
     if (overflow) is_complete_ = false;
+  } else if (PyFloat_CheckExact(value)) {
+    double number = PyFloat_AsDouble(value);
+    uint64_t bits;
+    std::memcpy(&bits, &number, sizeof bits);
+    add(bits);
   } else if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
     Ref items(PySequence_Tuple(value));
     Py_ssize_t size = PyTuple_Size(items.get());

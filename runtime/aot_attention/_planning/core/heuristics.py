@@ -41,10 +41,22 @@ class Heuristics:
     # Splits may add this many waves of tiles.
     added_waves: int = 6
 
+    # The Hopper kernel cuts a batch into equal shares, with no table, if its prompts make at most
+    # this many waves of tiles, and whole partitions fill this much of the GPU.
+    shares_most_waves: float = 1.0
+    shares_full_wave: float = 0.85
+    shares_split_cost: int = 1
+
     # Attention against a cache.
     # The decode kernel takes a query of this many tokens, or of this many rows for each KV head.
     decode_tokens: int = 8
     decode_rows: int = 64
+    # The same for each of several packed requests. With more rows, it no longer waits for memory.
+    packed_decode_rows: int = 32
+    # Two kernels cost about 6 µs more than one, which a batch of this many is likely to repay.
+    least_parted_requests: int = 8
+    # Whether the forward kernel multiplies a tile faster than it loads a 16-bit cache.
+    forward_hides_padding: bool = True
 
     # Split-KV in the decode and MLA kernels.
     # The keys that a block could have loaded while it stores one split and starts the next.
@@ -90,5 +102,6 @@ class Heuristics:
 
 HEURISTICS = {
     "sm_90": Heuristics(),
-    "sm_80": Heuristics(),  # Nothing has been fitted on an Ampere card yet.
+    # Nothing has been fitted on an Ampere card yet.
+    "sm_80": Heuristics(forward_hides_padding=False),
 }

@@ -103,6 +103,8 @@ class Problem(NamedTuple):
     # its query and the keys that it sees.
     is_invariant: bool = False
     dropout: Dropout | None = None
+    # The sequences with up to this many queries are left to the decode kernel.
+    skipped_tokens: int = 0
 
     @property
     def group(self) -> int:
@@ -118,6 +120,18 @@ class Problem(NamedTuple):
         """The most keys that one sequence can have."""
         pages = 1 if self.page_table is None else self.page_table.shape[1]
         return pages * self.k.shape[1] if self.k.shape[0] else 0
+
+    @property
+    def likely_most_tokens(self) -> int:
+        """The most queries of one sequence, unless some packed sequences have none."""
+        batch, rows = self.q.shape[:2]
+        return max(rows - batch + 1, 1) if self.is_packed else rows
+
+    def most_keys(self, tokens: int) -> int:
+        """The most that this many neighbouring queries can see together."""
+        mask = self.mask
+        keys = min(self.key_capacity, mask.left + tokens + mask.right)
+        return min(keys, tokens + 2 * (mask.chunk - 1)) if mask.chunk else keys
 
     def without_empty_pages(self) -> "Problem":
         """Unpaged and with no keys, if its pages can hold none.

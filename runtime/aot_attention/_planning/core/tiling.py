@@ -82,8 +82,21 @@ def plan_table(
     """Launches the kernel that writes a header, and then each sequence's place and tiles."""
     kernel = builder.kernel(family)
     table = builder.scratch((1 + records, kernel.size("record_words")), "int32").address
-    builder.launch(kernel, 1, {**arguments, "sequence_table": table}, feeds=table)
+    arguments = {"skipped_tokens": 0, **arguments, "sequence_table": table}
+    builder.launch(kernel, 1, arguments, feeds=table)
     return table
+
+
+def entry_arguments(problem: Problem) -> dict[str, Argument]:
+    """The ENTRIES of kernels/common/sequences.py."""
+    return {
+        "sequences": problem.q.shape[0],
+        "query_rows": problem.q.shape[1],
+        "key_rows": problem.key_capacity,
+        "key_batches": (problem.page_table or problem.k).shape[0],
+        "paged": int(problem.page_table is not None),
+        **length_arguments(problem.lengths or Lengths()),
+    }
 
 
 def length_arguments(lengths: Lengths) -> dict[str, Argument]:

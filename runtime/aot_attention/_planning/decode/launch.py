@@ -14,10 +14,17 @@ from ..core.arguments import (
     strided,
 )
 from ..core.builder import PlanBuilder, ceil_div
-from ..core.problem import Lengths, Problem
+from ..core.problem import Problem
 from ..core.selection import candidates_for
-from ..core.split_kv import Workload, plan_combine, plan_split_kv, resident_blocks
+from ..core.split_kv import (
+    Workload,
+    can_cut_freely,
+    plan_combine,
+    plan_split_kv,
+    resident_blocks,
+)
 from ..core.staging import stage_inputs, writable
+from ..core.tiling import GAPS, entry_arguments
 from ..core.view import View
 
 _LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
@@ -34,33 +41,66 @@ def plan_decode(builder: PlanBuilder, problem: Problem, splits: int | None) -> N
     """For a 16-bit query. The arrays still have the caller's layouts."""
     problem = stage_inputs(builder, problem, is_cache=True)
     with writable(builder, problem.out) as out:
-        _launch(builder, problem._replace(out=out), splits)
+        problem, tokens = problem._replace(out=out), problem.q.shape[1]
+        load = partial(_count_load, builder, problem)
+        kernels = candidates_for(builder.device, problem, "decode")
+        # With num_splits, a request's bits depend on neither the batch nor the capacity.
+        kernel = builder.choose(kernels, load, None if splits else load)
+        work = _workload(builder, problem, kernel, tokens, tokens)._replace(splits=splits)
+        _launch(builder, problem, kernel, work, tokens, tokens)
 
 
-def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
-    load = partial(_count_load, builder, problem)
-    kernels = candidates_for(builder.device, problem, "decode")
-    # With num_splits, a request's bits depend on neither the batch nor the capacity.
-    kernel = builder.choose(kernels, load, None if splits else load)
-    _, tokens, heads, head_dim = problem.q.shape
-    tile_heads, row_bits, row_tiles, tiles = _tile_rows(problem, kernel)
+def plan_packed_decode(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, tile_tokens: int, most_tokens: int
+) -> bool:
+    """Plans the requests of up to `most_tokens`, unless the workspace or the batch forbids it."""
+    work = _workload(builder, problem, kernel, tile_tokens, most_tokens)
+    work = work._replace(most_tiles=ceil_div(most_tokens, tile_tokens))
+    shape = _tile_shape(problem, tile_tokens)
+    # If the forward kernel follows, it needs at least a table of 32 bytes a request.
+    table = [32 * (1 + shape[0])] if most_tokens < problem.q.shape[1] else []
+    if not can_cut_freely(builder, work, shape, *table):
+        return False
+    _launch(builder, problem, kernel, work, tile_tokens, most_tokens)
+    return True
 
-    lengths = problem.lengths or Lengths()
-    box_rows = _box_rows(kernel, problem)
-    alignment = box_rows if box_rows and problem.page_table else 1
-    window = problem.mask.left + tokens + problem.mask.right + alignment - 1
-    work = Workload(
-        most_blocks=ceil_div(min(problem.key_capacity, window), kernel.size("block_keys")),
-        partitions=_count_partitions(builder, kernel, tiles),
-        splits=splits,
+
+def _tile_shape(problem: Problem, tile_tokens: int) -> tuple[int, ...]:
+    requests = problem.q.shape[0] + GAPS * problem.is_packed
+    return (requests, tile_tokens, *problem.out.shape[2:])
+
+
+def _workload(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, tile_tokens: int, most_tokens: int
+) -> Workload:
+    keys = problem.most_keys(most_tokens) + _key_alignment(kernel, problem) - 1
+    return Workload(
+        most_blocks=ceil_div(min(problem.key_capacity, keys), kernel.size("block_keys")),
+        partitions=_count_partitions(
+            builder, kernel, _tile_rows(problem, kernel, tile_tokens).tiles
+        ),
+        splits=None,
         split_cost=builder.heuristics.split_cost_keys // kernel.size("block_keys"),
         least_share=builder.heuristics.decode_least_share,
     )
-    split_kv = plan_split_kv(builder, work, problem.out)
+
+
+def _launch(
+    builder: PlanBuilder,
+    problem: Problem,
+    kernel: Kernel,
+    work: Workload,
+    tile_tokens: int,
+    most_tokens: int,
+) -> None:
+    heads, head_dim = problem.q.shape[2:]
+    tile_heads, row_bits, row_tiles, tiles = _tile_rows(problem, kernel, tile_tokens)
+    split_kv = plan_split_kv(builder, work, _tile_shape(problem, tile_tokens))
     arguments = {
         **split_kv.arguments,
         **strided("q", problem.q, "batch", "row", "head"),
-        "tokens": tokens,
+        "tile_tokens": tile_tokens,
+        "most_tokens": most_tokens,
         "heads": heads,
         "head_dim": head_dim,
         "group": problem.group,
@@ -68,15 +108,11 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         "row_bits": row_bits,
         "row_tiles": row_tiles,
         "tiles": tiles,
-        **strided("cache_seqlens", lengths.seqused_k, "batch"),
-        **strided("cache_leftpad", lengths.cache_leftpad, "batch"),
-        **strided("cache_batch_idx", lengths.cache_batch_idx, "batch"),
-        "capacity": problem.key_capacity,
-        "cache_rows": (problem.page_table or problem.k).shape[0],
-        "key_alignment": alignment,
+        **entry_arguments(problem),
+        "key_alignment": _key_alignment(kernel, problem),
         **strided("k", problem.k, "batch", "row", "head"),
         **strided("v", problem.v, "batch", "row", "head"),
-        **_tma_arguments(kernel, problem, box_rows),
+        **_tma_arguments(kernel, problem, _box_rows(kernel, problem)),
         "read_once": int(tiles == problem.k.shape[2]),
         **mask_arguments(problem),
         **paging_arguments(problem),
@@ -86,11 +122,13 @@ def _launch(builder: PlanBuilder, problem: Problem, splits: int | None) -> None:
         **strided("lse", problem.lse, "batch", "head", "row"),
     }
     builder.launch(kernel, split_kv.partitions * tiles, arguments)
-    plan_combine(builder, split_kv, problem.out, problem.lse)
+    plan_combine(
+        builder, split_kv, problem.out, problem.lse, min(problem.likely_most_tokens, tile_tokens)
+    )
 
 
-def _tile_rows(problem: Problem, kernel: Kernel) -> _RowTiling:
-    _, tokens, heads, _ = problem.q.shape
+def _tile_rows(problem: Problem, kernel: Kernel, tokens: int) -> _RowTiling:
+    heads = problem.q.shape[2]
     tile_heads = 1 if problem.pack_gqa is False else problem.group
     warp_rows = kernel.size("warp_rows")
     row_warps = min(ceil_div(tokens * tile_heads, warp_rows), kernel.size("consumers"))
@@ -102,8 +140,8 @@ def _tile_rows(problem: Problem, kernel: Kernel) -> _RowTiling:
 def _count_load(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> Load:
     """With every request as long as its room. A tile here is one split of a request."""
     requests, tokens, _, _ = problem.q.shape
-    tiles, multiprocessors = _tile_rows(problem, kernel).tiles, builder.device.multiprocessors
-    keys = min(problem.key_capacity, problem.mask.left + tokens + problem.mask.right)
+    tiles, keys = _tile_rows(problem, kernel, tokens).tiles, problem.most_keys(tokens)
+    multiprocessors = builder.device.multiprocessors
     partitions = _count_partitions(builder, kernel, tiles)
     blocks = requests * ceil_div(keys, kernel.size("block_keys"))
     stacked = ceil_div(partitions * tiles, multiprocessors)
@@ -118,6 +156,10 @@ def _count_partitions(builder: PlanBuilder, kernel: Kernel, tiles: int) -> int:
         if partitions * tiles >= (waves - 1 + builder.heuristics.decode_full_wave) * wave:
             return partitions
     return max(partitions, 1)
+
+
+def _key_alignment(kernel: Kernel, problem: Problem) -> int:
+    return (problem.page_table and _box_rows(kernel, problem)) or 1
 
 
 def _box_rows(kernel: Kernel, problem: Problem) -> int:

@@ -53,9 +53,9 @@ def plan_attention(call: Call) -> Plan:
     return builder.finish()
 
 
-def plan_attention_varlen(call: Call) -> Plan:
-    builder = PlanBuilder(call)
-    paged = "page_table" in call.arrays
+def read_varlen(builder: PlanBuilder) -> Problem:
+    """Checks a call of `attention_varlen`, which serving.py plans."""
+    paged = "page_table" in builder.call.arrays
     q = required(builder, "q", PACKED)
     k, v = (required(builder, name, PAGED if paged else PACKED) for name in "kv")
     check_operands(q, k, v)
@@ -75,9 +75,7 @@ def plan_attention_varlen(call: Call) -> Plan:
     if splits is None and not paged and k.shape[1] <= 2 * tokens:
         splits = 1  # With as many queries as keys, as in training, there are tiles enough.
     problem = Problem(q, k, v, out, lse, mask, scores, lengths, page_table, pack_gqa, splits)
-    problem = problem._replace(is_invariant=is_invariant, dropout=dropout)
-    plan_forward(builder, problem, is_cache=paged)
-    return builder.finish()
+    return problem._replace(is_invariant=is_invariant, dropout=dropout)
 
 
 def plan_forward(builder: PlanBuilder, problem: Problem, *, is_cache: bool = False) -> None:

@@ -6,7 +6,7 @@ from ..core.arguments import mask_arguments, pattern_arguments
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.problem import Problem
 from ..core.tiling import Tiling
-from .splits import _resident_blocks
+from .splits import count_resident
 
 _FAMILY = "work_order"
 _UNORDERED: dict[str, Argument] = {"work_order": 0, "first_ordered": 0, "work_items": 0}
@@ -22,7 +22,7 @@ def plan_order(
     """
     if not problem.mask.has_arrays or tiling.arguments["sequence_table"]:
         return _UNORDERED
-    items, resident = tiling.most_tiles * tiling.head_sets, _resident_blocks(builder, kernel)
+    items, resident = tiling.most_tiles * tiling.head_sets, count_resident(builder, kernel)
     if items <= resident or not builder.has_family(_FAMILY):
         return _UNORDERED
     ordering = builder.kernel(_FAMILY)

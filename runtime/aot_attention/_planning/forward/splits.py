@@ -1,7 +1,9 @@
-"""Plans the forward kernels' tables, and split-KV (kernels/common/split_table.py).
+"""Plans how the forward kernels find their work, and split-KV.
 
-The host never reads a length, so it only reserves room. The kernel that writes the tables decides
-how often each sequence is split, and the combine kernel finds from them whether it has any work.
+The host never reads a length, so it only reserves room. A batch with few tiles is cut into equal
+shares by the Hopper kernel itself (kernels/common/split_kv.py). Otherwise the kernel that writes
+the tables decides how often each sequence is split (kernels/common/split_table.py). Either way, the
+combine kernel finds out on the GPU whether it has any work.
 """
 
 from bisect import bisect_left
@@ -15,12 +17,23 @@ from ..core.arguments import output_arguments
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES
 from ..core.problem import UNBOUNDED, Lengths, Problem
-from ..core.split_kv import resident_blocks
-from ..core.tiling import Tiling, length_arguments, plan_table, plan_tiling
+from ..core.split_kv import (
+    Workload,
+    can_cut_freely,
+    plan_combine,
+    plan_split_kv,
+    resident_blocks,
+)
+from ..core.tiling import Tiling, entry_arguments, length_arguments, plan_table, plan_tiling
 from ..reading.operands import MAX_SPLITS
 
 _TABLE, _COMBINE = "split_table", "forward_combine"
 _UNSPLIT = dict.fromkeys(("split_table", "partial_outs", "partial_lses", "partial_rows"), 0)
+_NO_SHARES = {
+    **length_arguments(Lengths()),
+    **dict.fromkeys(("split_records", "requests", "partitions", "split_cost", "least_share"), 0),
+    **dict.fromkeys(("sequences", "key_batches", "paged", "skipped_tokens", "most_keys"), 0),
+}
 
 
 class _Room(NamedTuple):
@@ -33,6 +46,67 @@ class _Room(NamedTuple):
 def planned_tiles(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> Iterator[Tiling]:
     """Surrounds the forward kernel's launch with those of its tables and its combine."""
     tiling = plan_tiling(problem, kernel.size("tile_rows"))
+    if work := _find_shares(builder, problem, kernel, tiling):
+        yield from _with_shares(builder, problem, tiling, work)
+    else:
+        tiling = tiling._replace(arguments=_NO_SHARES | tiling.arguments)
+        yield from _with_tables(builder, problem, kernel, tiling)
+
+
+def _find_shares(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, tiling: Tiling
+) -> Workload | None:
+    """None unless the kernel can cut the batch into shares, and that is likely to be faster."""
+    if problem.most_splits is not None or "partitions" not in kernel.parameters:
+        return None
+    if not builder.has_family("decode_combine"):
+        return None
+    batch, rows = problem.q.shape[:2]
+    heuristics, multiprocessors = builder.heuristics, builder.device.multiprocessors
+    partitions, tile_keys = multiprocessors // tiling.head_sets, kernel.size("tile_keys")
+    if not batch or partitions * tiling.head_sets < heuristics.shares_full_wave * multiprocessors:
+        return None
+    tiles = ceil_div(rows, tiling.tile_tokens)
+    beyond_one_each = tiles if problem.is_packed else batch * (tiles - 1)
+    if beyond_one_each > heuristics.shares_most_waves * partitions:
+        return None
+    work = Workload(
+        most_blocks=ceil_div(problem.most_keys(tiling.tile_tokens), tile_keys),
+        partitions=partitions,
+        splits=None,
+        split_cost=heuristics.shares_split_cost,
+        least_share=ceil_div(heuristics.least_split_keys, tile_keys),
+        most_tiles=tiles,
+    )
+    return work if can_cut_freely(builder, work, _tile_shape(problem, tiling)) else None
+
+
+def _tile_shape(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
+    return (tiling.records, tiling.tile_tokens, *problem.out.shape[2:])
+
+
+def _with_shares(
+    builder: PlanBuilder, problem: Problem, tiling: Tiling, work: Workload
+) -> Iterator[Tiling]:
+    split_kv = plan_split_kv(builder, work, _tile_shape(problem, tiling))
+    heads = problem.out.shape[2]
+    arguments = {
+        **tiling.arguments,
+        **split_kv.arguments,
+        **entry_arguments(problem),
+        "split_table": 0,
+        "partial_rows": heads,  # The forward kernel counts slots in tokens.
+        "skipped_tokens": problem.skipped_tokens,
+        "most_keys": problem.most_keys(tiling.tile_tokens),
+    }
+    yield tiling._replace(most_tiles=split_kv.partitions, arguments=arguments)
+    longest = problem.likely_most_tokens
+    plan_combine(builder, split_kv, problem.out, problem.lse, min(longest, tiling.tile_tokens))
+
+
+def _with_tables(
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, tiling: Tiling
+) -> Iterator[Tiling]:
     room = _find_room(builder, problem, kernel, tiling)
     if room is None:
         builder.excuse("num_splits")  # It is an upper bound.
@@ -75,8 +149,8 @@ def _find_room(
         return None
     batch, rows, heads, dim = problem.out.shape
     table, heuristics = builder.kernel(_TABLE), builder.heuristics
-    tokens, keys = rows * (1 if problem.is_packed else batch), _most_keys(problem, tiling)
-    wave = ceil_div(_resident_blocks(builder, kernel), tiling.head_sets)  # in token tiles
+    tokens, keys = rows * (1 if problem.is_packed else batch), problem.most_keys(tiling.tile_tokens)
+    wave = ceil_div(count_resident(builder, kernel), tiling.head_sets)  # in token tiles
 
     if not batch:
         return None
@@ -119,24 +193,14 @@ def _slots_that_fit(builder: PlanBuilder, problem: Problem, tiling: Tiling, slot
     return bisect_left(range(1, slots), True, key=overflows) if overflows(slots) else slots
 
 
-def _most_keys(problem: Problem, tiling: Tiling) -> int:
-    """The most that one tile can see."""
-    return min(problem.key_capacity, problem.mask.left + tiling.tile_tokens + problem.mask.right)
-
-
-def _resident_blocks(builder: PlanBuilder, kernel: Kernel) -> int:
+def count_resident(builder: PlanBuilder, kernel: Kernel) -> int:
     each = resident_blocks(builder.device, kernel) if "min_blocks" in kernel.config else 1
     return builder.device.multiprocessors * each
 
 
 def _sequence_arguments(problem: Problem, most_tiles: int) -> dict[str, Argument]:
-    return {
-        "sequences": problem.q.shape[0],
-        "most_tiles": most_tiles,
-        "key_batches": (problem.page_table or problem.k).shape[0],
-        "paged": int(problem.page_table is not None),
-        **length_arguments(problem.lengths or Lengths()),
-    }
+    skipped = problem.skipped_tokens
+    return {**entry_arguments(problem), "most_tiles": most_tiles, "skipped_tokens": skipped}
 
 
 def _policy_arguments(
@@ -150,9 +214,9 @@ def _policy_arguments(
         "by_batch": int(by_batch),
         "tile_keys": tile_keys,
         "slot_vectors": problem.out.shape[2] * problem.out.shape[3] // 4,
-        "most_keys": _most_keys(problem, tiling),
+        "most_keys": problem.most_keys(tiling.tile_tokens),
         "is_causal": int(problem.mask.right < UNBOUNDED),
-        "resident_blocks": _resident_blocks(builder, kernel),
+        "resident_blocks": count_resident(builder, kernel),
         "least_blocks": ceil_div(least_keys, tile_keys),
         "least_blocks_per_row": heuristics.least_own_split_keys_per_row / tile_keys,
         "item_cost": heuristics.item_cost,

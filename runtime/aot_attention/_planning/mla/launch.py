@@ -67,7 +67,7 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         least_share=ceil_div(least_share, tile_keys),
         combine="decode_combine" if problem.splits else "mla_combine",
     )
-    split_kv = plan_split_kv(builder, work, problem.out)
+    split_kv = plan_split_kv(builder, work, problem.out.shape)
     pages, page_size, _ = problem.latent_cache.shape
     if not problem.capacity:
         builder.excuse("latent_cache", "rope_cache", "page_table")  # No request has a key.
@@ -105,7 +105,6 @@ def _combine_by_partition(builder: PlanBuilder, problem: LatentProblem, split_kv
         **strided("lse", problem.lse, "batch", "head", "row"),
         "out_dtype": DTYPE_CODES[problem.out.dtype],
         "heads": problem.out.shape[2],
-        "records": split_kv.records,
     }
     grid = (ceil_div(problem.rows, kernel.size("block_rows")), split_kv.partitions - 1, 1)
     builder.launch(kernel, grid, arguments)
