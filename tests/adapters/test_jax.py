@@ -147,7 +147,7 @@ def test_dot_product_attention_has_jaxs_signature_and_takes_no_batch():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    *shared, _, _, _, _ = parameters(adapter.dot_product_attention)  # The last four are flax's.
+    shared = parameters(adapter.dot_product_attention)[:-5]  # less segment_ids and flax's four
     assert shared == parameters(jax.nn.dot_product_attention)
     q, k, v = (array[0] for array in CASES["plain"].arrays().values())
     expected = reference.attention(q[None], k[None], v[None])[0]

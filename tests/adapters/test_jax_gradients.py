@@ -129,3 +129,20 @@ def test_a_gradient_that_does_not_exist_is_an_error():
         gradient_of(partial(adapter.attention_with_kvcache, k_cache=k, v_cache=v))({"q": q})
     with pytest.raises(Unsupported, match="none for alibi_slopes"):
         gradient_of(partial(ours, q, k, v))({"alibi_slopes": single(4)})
+
+
+def count_launches(jaxpr):
+    inner = [x for equation in jaxpr.eqns for x in equation.params.values() if hasattr(x, "eqns")]
+    own = sum(equation.primitive.name == "ffi_call" for equation in jaxpr.eqns)
+    return own + sum(map(count_launches, inner))
+
+
+@pytest.mark.parametrize(("name", "launches"), [("another", 3), ("aot_attention", 2)])
+def test_a_checkpoint_that_saves_our_name_does_not_attend_again(name, launches):
+    def layer(q):
+        return adapter.attention(q, q, q).astype("float32").var()
+
+    policy = jax.checkpoint_policies.save_only_these_names(name)
+    q, call = half(1, 9, 2, 64), jax.jit(jax.value_and_grad(jax.checkpoint(layer, policy=policy)))
+    assert count_launches(call.trace(q).jaxpr) == launches
+    np.testing.assert_array_equal(np.float32(call(q)[1]), np.float32(jax.grad(layer)(q)))

@@ -15,6 +15,8 @@ from .._api import sparse_backward as _sparse_backward
 from . import nsa
 from ._calls import through_xla as _through_xla
 from ._dot_product import dot_product_attention
+from ._flax import flax_attention
+from ._segments import segment_ranges
 
 __all__ = [
     "append_kv",
@@ -25,9 +27,11 @@ __all__ = [
     "attention_varlen_backward",
     "attention_with_kvcache",
     "dot_product_attention",
+    "flax_attention",
     "merge_states",
     "mla_decode",
     "nsa",
+    "segment_ranges",
     "selected_attention",
     "selected_attention_backward",
     "store_kv",

@@ -16,6 +16,7 @@ from .._launch.binding import binding_of
 from .._plan import Operation
 from ._ffi import Arrays, Static, planned_device
 from ._gradients import launch_differentiable
+from ._seeds import words_of
 from ._sharding import explicit_mesh, map_over_shards, varying_alike
 
 _Parameters = ParamSpec("_Parameters")
@@ -54,6 +55,8 @@ def run(
     values = dict(zip(operation.scalars, scalars, strict=True))
     if "q_scale" in operation.arrays:
         _move_traced_scale(operation, given, values)
+    if (seed := values.pop("seed", None)) is not None:
+        given["seed"] = words_of(seed if "seed" in given else check_scalar("seed", seed, operation))
     numbers = tuple(
         (name, _number(operation, name, value))
         for name, value in values.items()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .._api.forward import attention
 from .._errors import InvalidArgument, Unsupported
+from ._segments import segment_ranges
 
 
 def dot_product_attention(
@@ -23,6 +24,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: None = None,
     return_residual: bool = False,
+    segment_ids: Any = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
     qk_attn_weights_einsum: None = None,
@@ -30,19 +32,16 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, with its layouts and its top-left causal mask and window.
 
-    A row whose keys are all masked gives zeros. The last four parameters are flax's. Linen passes
-    only the keywords that a function names, so it would drop them silently if they were not here.
+    A row whose keys are all masked gives zeros. `segment_ids` keeps each token to its own run of
+    equal ids. The last four parameters are flax's. Linen passes only the keywords that a function
+    names, so it would drop them silently if they were not here.
     """
     if dropout_rate and not deterministic:
         raise Unsupported(
-            f"dropout_rate is {dropout_rate}, and there is no dropout: "
-            "set it to 0.0, or pass deterministic=True"
+            f"dropout_rate is {dropout_rate}, and this function has no dropout: "
+            "use aot_attention.jax.flax_attention"
         )
-    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
-        raise Unsupported(
-            "the kernels compute both products themselves: "
-            "leave out qk_attn_weights_einsum and attn_weights_value_einsum"
-        )
+    refuse_einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
     if implementation is not None:
         raise Unsupported(f"implementation={implementation!r} names one of JAX's own: leave it out")
     query, key, value = (jnp.asarray(array) for array in (query, key, value))
@@ -53,13 +52,14 @@ def dot_product_attention(
         q,
         k,
         v,
-        bias=_combined(bias, mask, q.dtype),
+        bias=combined_bias(bias, mask, q.dtype),
         seqused_q=None if query_seq_lengths is None else jnp.asarray(query_seq_lengths),
         seqused_k=None if key_value_seq_lengths is None else jnp.asarray(key_value_seq_lengths),
         scale=scale,
         causal=is_causal,
         align="top_left",
         window=window if isinstance(window, tuple | list) else (window, window),  # type: ignore[arg-type]
+        key_ranges=ranges_of_segments(segment_ids, q, k),
         return_lse=return_residual,
     )
     if not return_residual:
@@ -69,7 +69,27 @@ def dot_product_attention(
     return out.reshape(*rows, v.shape[-1]), residual
 
 
-def _combined(bias: Any, mask: Any, dtype: Any) -> Any:
+def refuse_einsums(*einsums: Any) -> None:
+    if any(einsum is not None for einsum in einsums):
+        raise Unsupported(
+            "the kernels compute both products themselves: "
+            "leave out qk_attn_weights_einsum and attn_weights_value_einsum"
+        )
+
+
+def ranges_of_segments(segment_ids: Any, q: Any, k: Any) -> Any:
+    if segment_ids is None:
+        return None
+    ranges = segment_ranges(segment_ids)
+    if not ranges.shape[-2:-1] == q.shape[1:2] == k.shape[1:2]:
+        raise InvalidArgument(
+            f"segment_ids has {ranges.shape[-2]} tokens, and must have as many as query {q.shape} "
+            f"and key {k.shape} both do. For other keys than the queries' own, use key_ranges."
+        )
+    return ranges
+
+
+def combined_bias(bias: Any, mask: Any, dtype: Any) -> Any:
     if mask is not None and (mask := jnp.asarray(mask)).dtype != bool:
         raise InvalidArgument(
             f"mask must be boolean, not {mask.dtype}. If it holds ones for the keys to keep and "

@@ -28,6 +28,10 @@ class Static(NamedTuple):
     scalars: tuple[tuple[str, float], ...]
     device: Device
 
+    @property
+    def has_dropout(self) -> bool:
+        return bool(dict(self.options).get("dropout"))
+
     def plan(self, arrays: Arrays) -> Plan:
         specs = {
             name: ArraySpec(array.shape, dense_strides(array.shape), array.dtype.name)

@@ -7,11 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from .._api.derivatives import RULES, Request, Toolkit, check_differentiable
 from ._ffi import Arrays, Static
 from ._mapping import launch_mappable
 
+# A policy that saves this name keeps the output and the LSE, so that attention is not run again.
+_CHECKPOINT_NAME = "aot_attention"
+_COSTLY = ("attention", "attention_varlen", "selected_attention")
 _DETERMINISM = re.compile(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1|\s|$)")
 
 
@@ -31,6 +35,8 @@ def launch_differentiable(
         check_differentiable(function, wanted)
         with_lse = tuple((name, name == "return_lse" or value) for name, value in static.options)
         results = launch_mappable(static._replace(options=with_lse), given)
+        if function in _COSTLY:
+            results = {name: checkpoint_name(x, _CHECKPOINT_NAME) for name, x in results.items()}
         returned = {name: results[name] for name in static.plan(given).results}
         return returned, (given, {name: results[name] for name in RULES[function].reads}, wanted)
 

@@ -32,7 +32,8 @@ def _launch_mapped(static: Static, arrays: Arrays, mapped: Arrays, count: int) -
         for name, array in arrays.items()
     }
     division = divide(static, one)
-    if not count or not _can_merge(division, mapped):
+    # Dropout's masks follow the places in the batch.
+    if not count or static.has_dropout or not _can_merge(division, mapped):
         looped: Arrays = jax.lax.map(
             lambda step: launch_mappable(static, {**arrays, **step}), dict(mapped)
         )

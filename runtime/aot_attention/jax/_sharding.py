@@ -8,9 +8,11 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .._api.axes import HEADS
 from .._errors import Unsupported
 from ._division import Division, divide
 from ._ffi import Arrays, Static, launch
+from ._seeds import shard_seed
 
 Placement: TypeAlias = dict[str, tuple[str, ...]]  # the mesh axes that divide BATCH and HEADS
 
@@ -35,7 +37,9 @@ def launch_in_place(static: Static, arrays: Arrays) -> Arrays:
         placement = _place(division, shardings, mesh)
 
         def shard(*given: Any) -> tuple[Any, ...]:
-            results = zip(whole(*given), division.results.values(), strict=True)
+            local = dict(zip(division.arrays, given, strict=True))
+            local = _with_shard_seed(static, local, placement)
+            results = zip(whole(*local.values()), division.results.values(), strict=True)
             return tuple(_sum_parts(result, axes, placement) for result, axes in results)
 
         def named(labels: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -73,7 +77,7 @@ def map_over_shards(
         for name, array in arrays.items()
     }
     results: Arrays = jax.shard_map(
-        call,
+        lambda local: call(_with_shard_seed(static, local, placement)),
         mesh=mesh,
         in_specs=(specs,),
         out_specs=_specs(division.results, placement),
@@ -91,6 +95,15 @@ def varying_alike(arrays: Arrays, others: Arrays) -> dict[str, Any]:
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
     return {name: marked(array) for name, array in arrays.items()}
+
+
+def _with_shard_seed(static: Static, local: Arrays, placement: Placement) -> dict[str, Any]:
+    arrays = dict(local)
+    for label, axes in placement.items():
+        if axes and static.has_dropout:
+            size = local["q"].shape[-2 if label == HEADS else 0]
+            arrays["seed"] = shard_seed(arrays["seed"], label, axes, size)
+    return arrays
 
 
 def _varying_axes(array: Any) -> frozenset[Any]:
