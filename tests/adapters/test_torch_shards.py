@@ -1,6 +1,7 @@
 """DTensors. One process plays each rank of a 2 by 2 mesh in turn, and nothing is communicated."""
 
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 
 import pytest
@@ -65,6 +66,17 @@ def test_each_rank_computes_its_shard_and_its_part_of_shared_gradients(device):
             parts_bias.append(ours[4].to_local().float())
     close(torch.cat([sum(parts_k[:2]), sum(parts_k[2:])]), grad_k, 8e-2)
     close(sum(parts_bias), grad_bias, 8e-2)
+
+
+@pytest.mark.parametrize("placements", [BOTH, [Shard(2), Shard(2)]], ids=["both", "heads_twice"])
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_shards_drop_what_the_whole_call_does(device, placements, is_tensor):
+    q, k = random(device, 2, 9, 8, 64), random(device, 2, 9, 4, 64)
+    seed = torch.tensor([-5, -1], dtype=torch.int32, device=device) if is_tensor else 2**64 - 5
+    call = partial(adapter.attention, dropout=0.5, seed=seed)
+    with as_rank(3, device) as mesh:
+        actual = call(*[shard(tensor, mesh, placements) for tensor in (q, k, k)])
+        assert_is_shard_of(actual, call(q, k, k), placements)
 
 
 @pytest.mark.parametrize("way", ["ours", "compiled", "activated"])

@@ -71,6 +71,20 @@ def test_a_device_array_describes_itself(driver):
 
 
 @pytest.mark.gpu
+def test_numba_takes_and_gives_the_interface(rng):
+    cuda = pytest.importorskip("numba.cuda")
+    host, stream = rng.standard_normal((1, 18, 2, 64)).astype(np.float16), cuda.stream()
+    whole = cuda.to_device(host, stream=stream)
+    q, given = whole[:, ::2], cuda.device_array((1, 9, 2, 64), np.float16, stream=stream)
+    expected = reference.attention(host[:, ::2], host, host)
+    made = cuda.as_cuda_array(aot_attention.attention(q, whole, whole))
+    aot_attention.attention(Bare(q), Bare(whole), Bare(whole), out=Bare(given), stream=stream)
+    for out in (made.copy_to_host(), given.copy_to_host(stream=stream)):
+        stream.synchronize()
+        np.testing.assert_allclose(out, expected, atol=5e-3)
+
+
+@pytest.mark.gpu
 def test_cupy_takes_and_gives_the_interface(rng):
     cupy = pytest.importorskip("cupy")
     host = rng.standard_normal((1, 9, 2, 64)).astype(np.float16)

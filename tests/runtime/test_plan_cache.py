@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from probing import Sliceable, zeros
 
-from aot_attention import InvalidArgument, _native
+from aot_attention import InvalidArgument, _native, attention
 from aot_attention._launch import driver as _driver
 from aot_attention._plan import ArraySpec
 
@@ -160,3 +160,12 @@ def test_calls_keep_no_references(probe, driver):
             probe(x, scale=scale, out=x)
     assert [sys.getrefcount(item) for item in watched] == counts
     assert set(driver.allocations) <= allocations
+
+
+def test_a_new_seed_needs_no_new_plan():
+    q = zeros(1, 3, 1, 64, dtype="bfloat16")
+    attention(q, q, q, dropout=0.1, seed=0)
+    plans = _native.cached_plans()
+    for seed in (1, 2**63, 2**64 - 1):
+        attention(q, q, q, dropout=0.1, seed=seed)
+    assert _native.cached_plans() == plans > 0

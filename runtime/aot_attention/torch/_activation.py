@@ -194,7 +194,7 @@ def _refusal(
     q, v = (SimpleNamespace(shape=(1, 128, 1, width), dtype=dtype) for width in (dim, value_dim))
     lse = SimpleNamespace(shape=(1, 1, 128), dtype=torch.float32)
     bias = mask_dtype and SimpleNamespace(shape=(128, 128), dtype=mask_dtype)
-    options = {"bias": bias, "dropout": dropout, "seed": 0, "device": gpu}
+    options: dict[str, Any] = {"bias": bias, "dropout": dropout, "seed": 0, "device": gpu}
     try:
         explain(forward.attention, q, q, v, **options)
         if is_training:
