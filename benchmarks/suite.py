@@ -35,6 +35,7 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "backward": {"function": "attention_backward"},
     "deterministic": {"function": "attention_backward", "deterministic": True},
     "dropout": {"function": "attention_backward", "with_forward": True, "dropout": 0.1},
+    "float32": {"dtype": "fp32"},
     "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
 }
 # What no kernel exceeds by much: an H100's rates, to pick a unit.

@@ -66,7 +66,12 @@ class _Draw(random.Random):
 
 
 def _operands(
-    draw: _Draw, rows: tuple[int, ...], key_rows: tuple[int, ...], *, fp8: bool = False
+    draw: _Draw,
+    rows: tuple[int, ...],
+    key_rows: tuple[int, ...],
+    *,
+    fp8: bool = False,
+    may_be_wide: bool = False,
 ) -> Arguments:
     """q, k, v and out. The rows are their axes before the heads."""
     kv_heads, group = draw.one_of(1, 1, 2, 4, 8, 8, 32), draw.one_of(1, 1, 2, 3, 4, 7, 8, 16, 64)
@@ -74,6 +79,9 @@ def _operands(
     value_dim = draw.one_of(128, 192) if dim == 192 else dim
     half = draw.half()
     q_dtype, kv_dtype = draw.one_of(*[(half, half)] * 5, *[(half, FP8), (FP8, FP8)] * fp8)
+    if may_be_wide and draw.chance(0.06):
+        half = q_dtype = kv_dtype = draw.one_of("float32", "float32", half)
+        dim = value_dim = draw.one_of(dim, 512) if half == "float32" else 512
     heads = kv_heads * group
     return {
         "q": draw.array((*rows, heads, dim), q_dtype),
@@ -121,7 +129,7 @@ def _pages(draw: _Draw, batch: int, keys: int) -> tuple[tuple[int, int], Argumen
 def _batched(draw: _Draw, is_forward: bool = True) -> Arguments:
     batch, queries = draw.size(32), draw.size(32768, 8)
     keys = queries if draw.chance(0.6) else draw.size(32768, 8)
-    given = _operands(draw, (batch, queries), (batch, keys), fp8=is_forward)
+    given = _operands(draw, (batch, queries), (batch, keys), fp8=is_forward, may_be_wide=True)
     given |= _scores(draw, batch, given)
     given |= draw.some(0.12, seqused_q=Array((batch,)), seqused_k=Array((batch,)))
     given |= _ranges_and_dropout(draw, given["q"])
@@ -142,7 +150,7 @@ def _packed(draw: _Draw, is_forward: bool = True) -> Arguments:
     table: Arguments = {}
     if is_forward and draw.chance(0.4):
         key_rows, table = _pages(draw, batch, draw.size(32768, 16))
-    given = _operands(draw, (tokens,), key_rows, fp8=is_forward) | table
+    given = _operands(draw, (tokens,), key_rows, fp8=is_forward, may_be_wide=True) | table
     given |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), Array((batch + 1,)))
     given |= _scores(draw, batch, given)
     given |= _ranges_and_dropout(draw, given["q"])

@@ -10,10 +10,18 @@ from aot_build.declaration import Parameters
 
 from ..common.arrays import address_in
 from ..common.parameters import MODIFIERS, Group, strided
-from ..common.scores import Place, Scales, ScoreModifiers
+from ..common.scores import Place, Scales, ScoreModifiers, scale_exactly
 from ..hardware import memory, ptx
-from ..hardware.formats import pack_pair, unpack_pair
-from ..hardware.fragments import THREAD_ROWS, column_offset, first_column, row_length
+from ..hardware.formats import ELEMENT_BYTES, unpack_word
+from ..hardware.fragments import (
+    THREAD_ROWS,
+    by_rows,
+    column_offset,
+    first_column,
+    pack_as_operand,
+    row_length,
+    zeros,
+)
 from ..hardware.ptx import as_float, select
 
 PARAMETERS: Group = {
@@ -39,20 +47,13 @@ def are_given(p: Parameters) -> Boolean:
     return (p.softcap != 0.0) | (p.alibi_slopes != 0) | (p.bias_bytes != 0)
 
 
-def scale_exactly(rows: cute.Tensor, scale: Float32) -> None:
-    """Rounds each product, as the forward pass rounded its maximum, so that huge ones cancel."""
-    for i in range(row_length(rows)):
-        for r in THREAD_ROWS:
-            rows[r, i] = ptx.unfused_product(rows[r, i], scale)
-
-
 class Modifiers(ScoreModifiers):
     """With a softcap, it leaves 1 - tanh² in `derivatives`, laid out as an A operand."""
 
     is_transposed = True
 
     def __init__(self, dtype: str, p: Parameters, corner: Corner, derivatives: cute.Tensor) -> None:
-        super().__init__(p)
+        super().__init__(p, dtype == "float32")
         self._dtype, self._corner, self._derivatives = dtype, corner, derivatives
 
     def place(self, r: int) -> Place:
@@ -61,17 +62,17 @@ class Modifiers(ScoreModifiers):
         return Place(corner.batch, corner.head, position, corner.key + 8 * r)
 
     def keep_tanh(self, rows: cute.Tensor) -> None:
-        """float16 is enough, since the hardware's tanh has no more bits."""
-        for word in range(cute.size(self._derivatives)):
-            pair = [rows[word % 2, word // 2 * 2 + i] for i in (0, 1)]
-            slopes = [ptx.fma(-t, t, Float32(1.0)) for t in pair]
-            self._derivatives[word] = pack_pair("float16", *slopes)
+        slopes = by_rows(zeros(4 * row_length(rows)))
+        for i in range(row_length(rows)):
+            for r in THREAD_ROWS:
+                slopes[r, i] = ptx.fma(-rows[r, i], rows[r, i], Float32(1.0))
+        pack_as_operand(derivative_dtype(self._dtype), slopes, self._derivatives)
 
     @cute.jit
     def add_bias(self, rows: cute.Tensor, scales: Scales) -> None:
         p = self.p
         scale_exactly(rows, scales[0])
-        if p.bias_bytes == 2:
+        if (p.bias_bytes == 2) & (self._dtype != "float32"):
             _add_bias(self._dtype, p, self._corner, rows, 2)
         elif p.bias_bytes == 4:
             _add_bias(self._dtype, p, self._corner, rows, 4)
@@ -79,10 +80,17 @@ class Modifiers(ScoreModifiers):
             _add_bias(self._dtype, p, self._corner, rows, 1)
 
 
-def multiply_by_pairs(dtype: str, values: cute.Tensor, pairs: cute.Tensor) -> None:
-    for word in range(cute.size(pairs)):
-        for i, factor in enumerate(unpack_pair(dtype, pairs[word]), 2 * word):
-            values[i] *= factor
+def derivative_dtype(dtype: str) -> str:
+    """For 16-bit inputs float16 is enough, since the hardware's tanh has no more bits."""
+    return dtype if dtype == "float32" else "float16"
+
+
+def multiply_by_operand(dtype: str, values: cute.Tensor, words: cute.Tensor) -> None:
+    rows = by_rows(values)
+    for word in range(cute.size(words)):
+        factors = unpack_word(dtype, words[word])
+        for i, factor in enumerate(factors, word // 2 * len(factors)):
+            rows[word % 2, i] *= factor
 
 
 def _addresses(p: Parameters, name: str, size: int, corner: Corner) -> Iterator[list[Int64]]:
@@ -106,17 +114,17 @@ def _add_bias(dtype: str, p: Parameters, corner: Corner, rows: cute.Tensor, size
             if size == 1:
                 rows[r, i] = select(word != 0, rows[r, i], -Float32.inf)
             else:
-                rows[r, i] += as_float(word) if size == 4 else unpack_pair(dtype, word)[0]
+                rows[r, i] += as_float(word) if size == 4 else unpack_word(dtype, word)[0]
 
 
 def add_bias_gradient(
     dtype: str, p: Parameters, corner: Corner, weights: cute.Tensor, rows: cute.Tensor
 ) -> None:
     """`rows` is dP + delta. Every weight outside the sequence is 0, so nothing is added there."""
-    corner = corner._replace(row=corner.row & p.bias_row_mask)
+    corner, per_word = corner._replace(row=corner.row & p.bias_row_mask), 4 // ELEMENT_BYTES[dtype]
     for i, addresses in enumerate(
         islice(_addresses(p, "dbias_accum", 4, corner), row_length(rows))
     ):
         for r in THREAD_ROWS:
-            weight = unpack_pair(dtype, weights[i // 2 * 2 + r])[i % 2]
+            weight = unpack_word(dtype, weights[i // per_word * 2 + r])[i % per_word]
             memory.atomic_add(addresses[r], weight * rows[r, i], where=~(weight == 0.0))

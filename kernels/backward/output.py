@@ -1,6 +1,6 @@
 """Stores gradients from the fragments of an accumulator."""
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Parameters, Traced
 
@@ -8,7 +8,14 @@ from ..common.arrays import address_in
 from ..common.parameters import Group, strided
 from ..hardware import memory
 from ..hardware.formats import pack_pair
-from ..hardware.fragments import THREAD_ROWS, by_rows, column_offset, first_column, row_length
+from ..hardware.fragments import (
+    THREAD_ROWS,
+    by_rows,
+    column_offset,
+    first_column,
+    row_length,
+    transpose_across_row,
+)
 from ..hardware.ptx import select
 from .tile import Tile
 
@@ -16,22 +23,14 @@ from .tile import Tile
 KEY_GRADIENTS: Group = {
     **strided("grad_k", "batch", "row", "head"),
     **strided("grad_v", "batch", "row", "head"),
-    "dim": "i32",  # a multiple of 8, as is value_dim
+    "dim": "i32",  # whole vectors, as is value_dim
     "value_dim": "i32",
 }
 
 
 def store_chunk(row: Int64, column: Int32, width: Int32, words: list[Int32]) -> None:
     """Stores 32 columns, of which each of a row's four lanes holds pairs. It stops at `width`."""
-    lane, words = cute.arch.lane_idx(), list(words)
-    for bit in (1, 2):  # transposes, so that a lane holds 8 adjacent columns
-        is_upper = (lane & bit) != 0
-        for low in (0, 3 - bit):
-            kept = words[low], words[low + bit]
-            received = Int32(cute.arch.shuffle_sync_bfly(select(is_upper, *kept), offset=bit))
-            words[low] = select(is_upper, received, kept[0])
-            words[low + bit] = select(is_upper, kept[1], received)
-    own = (lane & 3) * 8
+    own, words = (cute.arch.lane_idx() & 3) * 8, transpose_across_row(words)
     memory.store(row + Int64(own * 2) + Int64(column) * 2, *words, where=column < width - own)
 
 
@@ -52,10 +51,12 @@ class KeyGradient(Traced):
 
     @cute.jit
     def store(self, tile: Tile, sums: cute.Tensor) -> None:
-        if self._p.splits == 1:
+        if const_expr(self._dtype == "float32"):
+            self._store_floats(tile, by_rows(sums))
+        elif self._p.splits == 1:
             self._store_rounded(tile, by_rows(sums))
         else:
-            self._store_partial(tile, by_rows(sums))
+            self._store_floats(tile, by_rows(sums))
 
     def _row(self, tile: Tile, r: int, item_bytes: int) -> tuple[Int64, Int32, Float32]:
         """Returns a row's address, how many of its columns to store, and its factor."""
@@ -74,11 +75,12 @@ class KeyGradient(Traced):
                 words = [pack_pair(self._dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
                 store_chunk(address, Int32(self._column + chunk * self._pitch), width, words)
 
-    def _store_partial(self, tile: Tile, rows: cute.Tensor) -> None:
+    def _store_floats(self, tile: Tile, rows: cute.Tensor) -> None:
         for r in THREAD_ROWS:
             address, width, factor = self._row(tile, r, 4)
-            address += Int64((self._column + first_column()) * 4)
+            own = self._column + first_column()
+            address += Int64(own * 4)
             for i in range(0, row_length(rows), 2):
                 column = i // 8 * self._pitch + column_offset(i % 8)
                 pair = rows[r, i] * factor, rows[r, i + 1] * factor
-                memory.store(address + column * 4, *pair, where=width - self._column > column)
+                memory.store(address + column * 4, *pair, where=width - own > column)

@@ -10,9 +10,9 @@ from ..common.arrays import address_in
 from ..common.parameters import SCALES, strided
 from ..common.scales import score_scale
 from ..hardware import memory, ptx
-from ..hardware.fragments import THREAD_ROWS
-from ..hardware.ptx import as_floats, select
-from ..hardware.runtime_formats import narrow
+from ..hardware.fragments import THREAD_ROWS, column_offset, first_column
+from ..hardware.ptx import as_floats, as_words, select
+from ..hardware.runtime_formats import FLOAT32, narrow
 from ..hardware.target import target_of
 from . import workspace
 from .output import store_chunk
@@ -105,6 +105,7 @@ def _load_words(p: Parameters, rows: workspace.DqRows, column: Int32) -> list[li
     ]
 
 
+@cute.jit
 def _store(
     p: Parameters,
     band: workspace.Band,
@@ -113,14 +114,35 @@ def _store(
     is_written: Boolean,
     fragments: list[list[Float32]],
 ) -> None:
+    if p.dtype == FLOAT32:
+        _store_as(p, band, column, scale, is_written, fragments, 4)
+    else:
+        _store_as(p, band, column, scale, is_written, fragments, 2)
+
+
+def _store_as(
+    p: Parameters,
+    band: workspace.Band,
+    column: Int32,
+    scale: Float32,
+    is_written: Boolean,
+    fragments: list[list[Float32]],
+    item_bytes: int,
+) -> None:
     lane = cute.arch.lane_idx()
     for r in THREAD_ROWS:
         row = (lane >> 2) + 8 * r
         address = address_in(
-            p, "grad_q", 2, batch=band.batch, row=band.first_row + row, head=band.head
+            p, "grad_q", item_bytes, batch=band.batch, row=band.first_row + row, head=band.head
         )
         values = [value * scale for fragment in fragments for value in fragment[2 * r : 2 * r + 2]]
-        words = [select(is_written, word, 0) for word in narrow(values, p.dtype)]
+        words = as_words(values) if item_bytes == 4 else narrow(values, p.dtype)
+        words = [select(is_written, word, 0) for word in words]
         width = select(row < band.rows, p.dim, 0)
-        for first in range(0, len(words), 4):
-            store_chunk(address, column + 8 * first, width, words[first : first + 4])
+        if item_bytes == 4:
+            for i in range(0, len(words), 2):
+                own = column + first_column() + column_offset(i)
+                memory.store(address + Int64(own * 4), *words[i : i + 2], where=own < width)
+        else:
+            for first in range(0, len(words), 4):
+                store_chunk(address, column + 8 * first, width, words[first : first + 4])

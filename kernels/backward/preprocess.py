@@ -11,13 +11,13 @@ from ..common.parameters import any_float, strided
 from ..common.softmax import LOG2_E
 from ..hardware import memory, ptx
 from ..hardware.fragments import THREAD_ROWS, across_row
-from ..hardware.ptx import select
-from ..hardware.runtime_formats import widen
+from ..hardware.ptx import as_floats, select
+from ..hardware.runtime_formats import FLOAT32, widen
 from ..hardware.target import target_of
 from . import patterns, workspace
 from .workspace import Band
 
-_PASS_COLUMNS = 128
+_PASS_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,11 @@ def run(config: Constexpr, p: Parameters) -> None:
         memory.store(p.counter, Int32(0))
     band = workspace.own_band(p)
     if band.exists:
-        upper, lower, column = Float32(0.0), Float32(0.0), Int32(0)
-        while column < p.value_dim:
-            dots = _dot_products(p, band, column)
-            upper, lower, column = upper + dots[0], lower + dots[1], column + _PASS_COLUMNS
+        upper, lower = Float32(0.0), Float32(0.0)
+        if p.dtype == FLOAT32:
+            upper, lower = _sum_over_rows(p, band, 4)
+        else:
+            upper, lower = _sum_over_rows(p, band, 2)
         _write_record(p, band, [upper, lower])
 
         if (p.key_ranges != 0) & (band.head == 0) & (band.within == 0):
@@ -79,19 +80,29 @@ def run(config: Constexpr, p: Parameters) -> None:
                 byte += workspace.FRAGMENT_BYTES
 
 
-def _dot_products(p: Parameters, band: Band, first: Int32) -> list[Float32]:
-    """A lane's share of dO . O over some columns, for its two rows."""
+@cute.jit
+def _sum_over_rows(p: Parameters, band: Band, size: Constexpr) -> tuple[Float32, Float32]:
+    """A lane's share of dO . O for its two rows, whose elements have `size` bytes."""
+    upper, lower, column = Float32(0.0), Float32(0.0), Int32(0)
+    while column < p.value_dim:
+        dots = _dot_products(p, band, column, size)
+        upper, lower, column = upper + dots[0], lower + dots[1], column + _PASS_BYTES // size
+    return upper, lower
+
+
+def _dot_products(p: Parameters, band: Band, first: Int32, size: int) -> list[Float32]:
+    """The same over one pass of the columns."""
     lane = cute.arch.lane_idx()
-    first += (lane & 3) * 8
+    first += (lane & 3) * (16 // size)
 
     def read(name: str, row: Int32) -> list[Int32]:
-        start = address_in(p, name, 2, batch=band.batch, row=band.first_row + row, head=band.head)
-        start += Int64(first * 2)
+        place = {"batch": band.batch, "row": band.first_row + row, "head": band.head}
+        start = address_in(p, name, size, **place) + Int64(first * size)
         return [
             word
-            for column in range(0, _PASS_COLUMNS, 32)
+            for column in range(0, _PASS_BYTES // size, 64 // size)
             for word in memory.load_bytes(
-                start + column * 2, 16, (row < band.used) & (first + column < p.value_dim)
+                start + column * size, 16, (row < band.used) & (first + column < p.value_dim)
             )
         ]
 
@@ -99,7 +110,8 @@ def _dot_products(p: Parameters, band: Band, first: Int32) -> list[Float32]:
     rows = [(lane >> 2) + 8 * r for r in THREAD_ROWS]
     for gradients, outputs in [(read("grad_out", row), read("out", row)) for row in rows]:
         dot = Float32(0.0)
-        for a, b in zip(widen(gradients, p.dtype), widen(outputs, p.dtype), strict=True):
+        factors = (as_floats(x) if size == 4 else widen(x, p.dtype) for x in (gradients, outputs))
+        for a, b in zip(*factors, strict=True):
             dot = ptx.fma(a, b, dot)
         dots.append(dot)
     return dots

@@ -14,6 +14,7 @@ from ..common.dropout import DropoutRow
 from ..common.mask import UNBOUNDED, Mask, Span, keep_columns
 from ..common.softmax import LOG2_E
 from ..hardware import memory, ptx
+from ..hardware.formats import ELEMENT_BYTES
 from ..hardware.fragments import THREAD_ROWS, by_rows, pack_as_operand, row_length
 from ..hardware.ptx import select
 from ..hardware.warp import uniform
@@ -49,8 +50,9 @@ class Softmax(Traced):
     ) -> None:
         self._sizes, self._p = sizes, p
         self._key, self._column, self._columns = key, column, columns
-        self.weights = cute.make_rmem_tensor(columns // 4, Int32)  # P, as an A operand
-        self.gradients = cute.make_rmem_tensor(columns // 4, Int32)  # dS, likewise
+        words = columns * ELEMENT_BYTES[sizes.dtype] // 8
+        self.weights = cute.make_rmem_tensor(words, Int32)  # P, as an A operand
+        self.gradients = cute.make_rmem_tensor(words, Int32)  # dS, likewise
         self._held_bands = held // workspace.ROWS
         # EXPONENT, and then DELTA in its place. The last word is IS_HUGE.
         self._held = cute.make_rmem_tensor(4 * self._held_bands + 1, Float32)
@@ -110,7 +112,8 @@ class Softmax(Traced):
         if const_expr(self._sizes.modifiers):
             self._pack(scores, self.weights)
             if self._p.softcap != 0.0:
-                modifiers.multiply_by_pairs("float16", scores, self.gradients)
+                dtype = modifiers.derivative_dtype(self._sizes.dtype)
+                modifiers.multiply_by_operand(dtype, scores, self.gradients)
                 self._pack(scores, self.gradients)
             else:
                 self.gradients.store(self.weights.load())
@@ -148,7 +151,7 @@ class Softmax(Traced):
             if p.dbias_accum != 0:
                 corner = self._corner(read_tile(constants.record), step)
                 modifiers.add_bias_gradient(self._sizes.dtype, p, corner, self.weights, rows)
-            modifiers.multiply_by_pairs(self._sizes.dtype, products, self.gradients)
+            modifiers.multiply_by_operand(self._sizes.dtype, products, self.gradients)
             self._pack(products, self.gradients)
         elif const_expr(not self._sizes.has_extras):
             self._differentiate_plainly(constants, statistics, scores, products)
@@ -170,7 +173,7 @@ class Softmax(Traced):
     ) -> None:
         self._multiply_add(by_rows(products), constants.value_scale, statistics, workspace.DELTA)
         if scores is None:
-            modifiers.multiply_by_pairs(self._sizes.dtype, products, self.weights)
+            modifiers.multiply_by_operand(self._sizes.dtype, products, self.weights)
         else:
             products.store(products.load() * scores.load())
         self._pack(products, self.gradients)
@@ -200,9 +203,11 @@ class Softmax(Traced):
     def _drop_rounded(self, constants: Constants, step: Step) -> None:
         for r, kept in enumerate(self._kept(constants, step)):
             for i, is_kept in enumerate(kept):
-                word = self.weights[i // 2 * 2 + r]
-                other = word & (0xFFFF if i % 2 else -0x10000)
-                self.weights[i // 2 * 2 + r] = select(is_kept, word, other)
+                index, others = i // 2 * 2 + r, 0xFFFF if i % 2 else -0x10000
+                if self._sizes.dtype == "float32":
+                    index, others = 2 * i + r, 0
+                word = self.weights[index]
+                self.weights[index] = select(is_kept, word, word & others)
 
     def _kept(self, constants: Constants, step: Step) -> list[Iterator[Boolean]]:
         """For each of the thread's rows, whether dropout keeps each weight."""

@@ -32,8 +32,8 @@ class ScoreModifiers(Traced):
 
     is_transposed = False
 
-    def __init__(self, p: Parameters) -> None:
-        self.p = p
+    def __init__(self, p: Parameters, is_float32: bool = False) -> None:
+        self.p, self._tanh = p, ptx.precise_tanh if is_float32 else ptx.tanh
 
     def place(self, r: int) -> Place:
         raise NotImplementedError
@@ -62,7 +62,7 @@ class ScoreModifiers(Traced):
         factors = [scale / self.p.softcap for scale in scales]
         for i in range(row_length(rows)):
             for r, factor in zip(THREAD_ROWS, (factors[0], factors[-1]), strict=True):
-                rows[r, i] = ptx.tanh(rows[r, i] * factor)
+                rows[r, i] = self._tanh(rows[r, i] * factor)
         self.keep_tanh(rows)
         return (self.p.softcap,) * len(scales)
 
@@ -78,3 +78,10 @@ class ScoreModifiers(Traced):
 
 def read_slope(p: Parameters, place: Place, wanted: Boolean | bool = True) -> Float32:
     return load_any_float(p, "alibi_slopes", wanted, batch=place.batch, head=place.head)
+
+
+def scale_exactly(rows: cute.Tensor, scale: Float32) -> None:
+    """Rounds each product, so that the two passes find the same score, and huge ones cancel."""
+    for i in range(row_length(rows)):
+        for r in THREAD_ROWS:
+            rows[r, i] = ptx.unfused_product(rows[r, i], scale)

@@ -128,9 +128,18 @@ def ragged_work(
     n = ptx.maximum(ptx.ceil_divide(sequence.query_rows, tiling.tile_tokens), 1)
     if const_expr(has_splits):
         n *= read_splits(p, record)[0]
-    kv_heads = ptx.divide(tiling.cached_keys, sequence.key_length + 1)[0]
-    section_sets = ptx.minimum(ptx.clamp(kv_heads, 1, 64) * tiling.group_sets, p.head_sets)
-    section, rank = ptx.divide(item - first_tile * p.head_sets, section_sets * n)
+    item -= first_tile * p.head_sets
+    place = place_in_sections(tiling, item, p.head_sets, n, sequence.key_length)
+    return Work(exists, sequence, *place), record
+
+
+def place_in_sections(
+    tiling: Tiling, item: Int32, sets: Int32, tiles: Int32, keys: Int32
+) -> tuple[Int32, Int32]:
+    """An item's tile and head set, among `sets` that have `tiles` tiles and `keys` keys each."""
+    kv_heads = ptx.divide(tiling.cached_keys, keys + 1)[0]
+    section_sets = ptx.minimum(ptx.clamp(kv_heads, 1, 64) * tiling.group_sets, sets)
+    section, rank = ptx.divide(item, section_sets * tiles)
     first_set = section * section_sets
-    tile, head_set = ptx.divide(rank, ptx.clamp(p.head_sets - first_set, 1, section_sets))
-    return Work(exists, sequence, n - 1 - tile, first_set + head_set), record
+    tile, head_set = ptx.divide(rank, ptx.clamp(sets - first_set, 1, section_sets))
+    return tiles - 1 - tile, first_set + head_set

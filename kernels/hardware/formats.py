@@ -8,7 +8,7 @@ from . import ptx
 
 Dtype: TypeAlias = Literal["float16", "bfloat16", "float8_e4m3fn"]
 FP8 = "float8_e4m3fn"
-ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, FP8: 1}
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8: 1}
 ELEMENT_TYPES = {"float16": Float16, "bfloat16": BFloat16, FP8: Float8E4M3FN}
 
 
@@ -35,6 +35,18 @@ def unpack_pair(dtype: str, word: Int32) -> list[Float32]:
         return [ptx.compute("mov.b32", Float32, bits) for bits in (word << 16, word & -65536)]
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return ptx.asm(text, [Float32, Float32], word, pure=True)
+
+
+def unpack_word(dtype: str, word: Int32) -> list[Float32]:
+    """A float32, or a pair of a 16-bit format."""
+    return [ptx.as_float(word)] if dtype == "float32" else unpack_pair(dtype, word)
+
+
+def pack_word(dtype: str, values: list[Float32]) -> Int32:
+    """As many values as a word of that format holds."""
+    if dtype == "float32":
+        return ptx.as_word(*values)
+    return pack_fp8(*values) if dtype == FP8 else pack_pair(dtype, *values)
 
 
 def pack_fp8(*four: Float32) -> Int32:
@@ -69,3 +81,12 @@ def widen_fp8_by_bits(word: Int32, first: int, second: int) -> Int32:
     return ptx.compute(
         "fma.rn.f16x2", Int32, ptx.compute("mul.rn.f16x2", Int32, pair, 0x78807880), 0, pair
     )
+
+
+def widen_fp8_in_software(dtype: str, word: Int32) -> list[Int32]:
+    """Does what `widen_fp8` does, on Ampere."""
+    pairs = [widen_fp8_by_bits(word, first, first + 1) for first in (0, 2)]
+    halves = [ptx.compute("mul.rn.f16x2", Int32, pair, 0x5C005C00) for pair in pairs]  # by 256
+    if dtype == "float16":
+        return halves
+    return [pack_pair(dtype, *unpack_pair("float16", pair)) for pair in halves]

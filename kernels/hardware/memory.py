@@ -124,6 +124,12 @@ def copy_vector(target: Int32, source: Int64, exists: Boolean, whole_line: bool 
     ptx.asm(f"{{ .reg .pred skip; not.pred skip, $2; {copy} }}", [], target, source, exists)
 
 
+def copy_half_vector(target: Int32, source: Int64, exists: Boolean) -> None:
+    """Copies 8 bytes by cp.async, or zeros if they do not exist."""
+    size = ptx.select(exists, Int32(8), 0)
+    ptx.asm("cp.async.ca.shared.global.L2::128B [$0], [$1], 8, $2;", [], target, source, size)
+
+
 def copy_word(target: Int32, source: Int64, exists: Boolean, where: Boolean) -> None:
     """Copies 4 bytes by cp.async, or zeros if they do not exist."""
     size = ptx.select(exists, Int32(4), 0)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, select_
+from cutlass import Boolean, Float32, Int32, Int64, cute, select_
 from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
@@ -56,6 +56,11 @@ def log2(x: Float32) -> Float32:
 
 def tanh(x: Float32) -> Float32:
     return compute("tanh.approx.f32", Float32, x)
+
+
+def precise_tanh(x: Float32) -> Float32:
+    """Right to the last bit or two, where `tanh` has 11 bits."""
+    return Float32(cute.math.tanh(x))
 
 
 def reciprocal(x: Float32) -> Float32:

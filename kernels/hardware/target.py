@@ -11,6 +11,7 @@ class Target:
     has_tma: bool  # and with it the async proxy, and mbarriers that a warp can sleep on
     has_dependent_launch: bool  # a kernel may start before the one before it has ended
     has_fp8_conversions: bool
+    has_tf32_rounding: bool  # in one instruction
     has_vector_reductions: bool  # red.global.add on two or four floats
 
     def launch_dependents(self) -> None:
@@ -34,12 +35,14 @@ _TARGETS = {
         has_tma=False,
         has_dependent_launch=False,
         has_fp8_conversions=False,
+        has_tf32_rounding=False,
         has_vector_reductions=False,
     ),
     "sm_90": Target(
         has_tma=True,
         has_dependent_launch=True,
         has_fp8_conversions=True,
+        has_tf32_rounding=True,
         has_vector_reductions=True,
     ),
 }

@@ -2,7 +2,8 @@
 
 `out` and `lse` come from the reference, rounded, so that a fault here is the backward pass's own.
 The rule is that of checking.py, with three times the baseline's error. The baseline rounds the
-operands and the result of each of its matrix products.
+operands and the result of each of its matrix products. Float32 is also allowed 1e-5 of the largest
+gradient, and 1e-6 of the terms that cancel in the softmax's gradient.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 import aot_attention
 from aot_attention import reference
 from aot_attention.reference import _softmax
-from checking import _compare, _to_precision, guarded, normal, upload
+from checking import _compare, _to_precision, float32_allowance, guarded, normal, upload
 
 _BACKWARD_ONLY = ("grad_", "deterministic", "return_grad_bias")
 
@@ -75,6 +76,7 @@ class Case:
             weighted_sum=lambda a, b: _to_precision(_to_precision(a, dtype) @ b, dtype),
         ):
             baseline = function(*self.args, **self.options)
+        uncancelled = dtype == np.float32 and self._without_the_mean(function)
         for name, actual, right, plain in zip(
             expected._fields, gradients, expected, baseline, strict=True
         ):
@@ -83,7 +85,16 @@ class Case:
                 assert np.isfinite(right).all(), "the test's own inputs give no finite result"
                 step = float(ml_dtypes.finfo(dtype).eps) * np.abs(right).max(initial=0)
                 allowance = 3 * np.abs(plain - right).max(initial=0) + step
+                if uncancelled:
+                    allowance += float32_allowance(right)
+                    allowance += float32_allowance(getattr(uncancelled, name)) / 10
                 _compare(f"grad_{name}", actual, right, allowance)
+
+    def _without_the_mean(self, function):
+        """The gradients if the softmax's did not subtract `sum(grad_out * out)`."""
+        means = np.nan_to_num((self.args[0] * self.args[4]).sum(-1).swapaxes(-1, -2))
+        grad_lse = means + self.options.get("grad_lse", 0)
+        return function(*self.args, **self.options | {"grad_lse": grad_lse})
 
 
 def check(*args, **options):

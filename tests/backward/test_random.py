@@ -20,11 +20,7 @@ BEYOND_THE_RULE = {71}
 class Draw:
     def __init__(self, seed):
         self.rng = rng = np.random.default_rng(seed)
-        dim, other = (self.pick(64, 128, 128, 192, 256, *rng.integers(1, 200, 2)) for _ in range(2))
-        kv_heads, group = self.pick(1, 1, 2), self.pick(*GROUPS)
-        widths = int(dim), int(self.pick(dim, dim, other))
-        dtype, data = self.pick("float16", "bfloat16"), ModelLike.for_seed(seed)
-        self.shape = Heads(kv_heads * group, kv_heads, *widths, dtype, data=data)
+        self.shape = self._heads()._replace(data=ModelLike.for_seed(seed))
         batch = self.pick(1, 2, 3)
         self.queries = [self._length(min(500 // self.shape.heads, 280)) for _ in range(batch)]
         self.keys = [self._length(300) for _ in range(batch)]
@@ -49,6 +45,13 @@ class Draw:
 
     def chance(self, probability):
         return bool(self.rng.random() < probability)
+
+    def _heads(self):
+        rng = self.rng
+        dim, other = (self.pick(64, 128, 128, 192, 256, *rng.integers(1, 200, 2)) for _ in range(2))
+        kv_heads, group = self.pick(1, 1, 2), self.pick(*GROUPS)
+        widths = int(dim), int(self.pick(dim, dim, other))
+        return Heads(kv_heads * group, kv_heads, *widths, self.pick("float16", "bfloat16"))
 
     def _length(self, most):
         return self.pick(0, 1, *map(int, self.rng.integers(2, most, 6)))

@@ -15,6 +15,7 @@ FAMILIES = (
     "backward_two_sweeps",
     "backward_wide",
     "backward_ampere",
+    "backward_mma",
     "backward_selected",
 )
 

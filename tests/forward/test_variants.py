@@ -8,7 +8,7 @@ from plugins.testbed import TESTBED, preferring
 
 from .operands import Heads, factors, slopes
 
-FAMILIES = ("forward_hopper", "forward_ampere")
+FAMILIES = ("forward_hopper", "forward_ampere", "forward_mma")
 
 
 def pytest_generate_tests(metafunc):

@@ -34,7 +34,7 @@ def plan_of(call):
 
 
 def forward_launches(plan):
-    families = ("forward_hopper", "forward_ampere")
+    families = ("forward_hopper", "forward_ampere", "forward_mma")
     return [each for each in launches(plan) if each.kernel.family in families]
 
 

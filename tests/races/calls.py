@@ -31,11 +31,11 @@ class Call(NamedTuple):
         return lambda: [array for array in call() if array is not None]
 
 
-def _forward(rng, size, dtype=DTYPE, kv_dtype=None, bias=False, **options):
+def _forward(rng, size, dtype=DTYPE, kv_dtype=None, bias=False, dim=128, **options):
     """A negative scale makes the kernel rewrite Q in shared memory."""
     options |= {"scale": -0.1, "return_lse": True}
-    q = normal(rng, (1, 200 * size, 2 * size, 128), dtype)
-    k, v = (normal(rng, (1, 600 * size, 2 * size, 128), kv_dtype or dtype) for _ in "kv")
+    q = normal(rng, (1, 200 * size, 2 * size, dim), dtype)
+    k, v = (normal(rng, (1, 600 * size, 2 * size, dim), kv_dtype or dtype) for _ in "kv")
     if bias:
         options["bias"] = normal(rng, (1, 1, 200 * size, 600 * size), DTYPE)
     return Call("forward", "attention", (q, k, v), options)
@@ -96,6 +96,8 @@ CALLS = {
     "forward-bias-gathered": partial(_gathered, softcap=30.0),  # the kernel that takes a bias
     "forward-fp8-gathered": partial(_gathered, dtype=FP8),
     "forward-fp8-cache-gathered": partial(_gathered, kv_dtype=FP8),
+    "forward-float32": partial(_forward, dtype="float32", dim=64),
+    "forward-512": partial(_forward, kv_dtype=FP8, dim=512),
     "decode": _decode,
     "decode-fp8-cache": partial(_decode, kv_dtype=FP8),
     "mla": partial(_mla, heads=16),
@@ -105,6 +107,7 @@ CALLS = {
     "backward-late-dq": partial(_backward, dim=64, value_dim=64),
     "backward-192": partial(_backward, dim=192),
     "backward-two-sweeps": partial(_backward, dim=256, value_dim=256),
+    "backward-512": partial(_backward, dim=512, value_dim=512),
     "backward-wide": partial(_backward, dim=192, softcap=30.0),
 }
 HOPPER_ONLY = [name for name in CALLS if name.startswith("forward") and "fp8" in name]

@@ -7,6 +7,7 @@ from cutlass import Int32
 
 from aot_build.declaration import Traced
 
+from ...hardware.formats import ELEMENT_BYTES
 from ...hardware.shared_memory import Arena, SharedTile
 from .. import steps, tile, workspace
 
@@ -16,7 +17,7 @@ STEP_SLOTS = 2
 
 @dataclass(frozen=True)
 class Config:
-    dtype: Literal["float16", "bfloat16"]
+    dtype: Literal["float32", "float16", "bfloat16"]
     head_dim: int
     value_dim: int
     tile_rows: int
@@ -25,14 +26,20 @@ class Config:
     modifiers: bool = True  # softcap, ALiBi and bias, as run-time branches
     # Whether a step's buffers have two stages, so that it needs one barrier and not two.
     pipelined: bool = field(default=False, repr=False)
+    min_blocks: int = field(default=1, repr=False)
+    arch: str = field(default="sm_80", repr=False)
 
     def __post_init__(self) -> None:
         rules = {
             "head_dim and value_dim must be multiples of 64": not (
                 self.head_dim % 64 or self.value_dim % 64
             ),
-            "tile_rows must be 32, 64 or 128": self.tile_rows in (32, 64, 128),
-            "team must be 1 or 2": self.team in (1, 2),
+            "tile_rows must be 16, 32, 64 or 128": self.tile_rows in (16, 32, 64, 128),
+            "team must be 1, 2, 4 or 8": self.team in (1, 2, 4, 8),
+            "a team's warps must each have a multiple of 32 columns": not (
+                self.head_dim % (32 * self.team) or self.value_dim % (32 * self.team)
+            ),
+            "tile_rows must be at least 32 for 8 warps": self.tile_rows >= 4 * self.warps,
             "tile_keys * team must be 64 or 128": self.tile_keys * self.team in (64, 128),
             "pipelined needs a team of 1, and no modifiers": not (
                 self.pipelined and (self.team > 1 or self.modifiers)
@@ -45,6 +52,22 @@ class Config:
     @property
     def has_extras(self) -> bool:
         return self.modifiers
+
+    @property
+    def item_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def scorers(self) -> int:
+        """The warps of a team that compute S and dP. Each needs a band of queries."""
+        return min(self.team, self.tile_rows // workspace.ROWS)
+
+    @property
+    def dq_passes(self) -> list[range]:
+        """Each has the starts of the groups of 64 columns of dQ that are in registers at once."""
+        starts = range(0, self.head_dim, 64)
+        count = 4 if self.head_dim * self.item_bytes <= 512 else 2
+        return [starts[first : first + count] for first in range(0, len(starts), count)]
 
     @property
     def warps(self) -> int:
@@ -74,6 +97,7 @@ class SharedStorage(Arena):
     def __init__(self, config: Config, base: Int32 | int) -> None:
         super().__init__(base)
         self._stages = stages = 1 + config.pipelined
+        self._item_bytes = config.item_bytes
         self.k = self._matrix(config.tile_keys, config.head_dim)
         self.v = self._matrix(config.tile_keys, config.value_dim)
         self.q = self._matrix(config.tile_rows, config.head_dim, stages)
@@ -95,5 +119,5 @@ class SharedStorage(Arena):
         return Stage(q, grad_out, ds, self.statistics + slot * self.band_bytes)
 
     def _matrix(self, rows: int, columns: int, stages: int = 1) -> Matrix:
-        layout = SharedTile(rows, 2 * columns)
+        layout = SharedTile(rows, self._item_bytes * columns)
         return Matrix(layout, self._take(layout.size * stages))

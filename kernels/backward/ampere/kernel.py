@@ -1,8 +1,8 @@
 """The Ampere backward pass: each warp of a persistent thread block owns 16 keys' dK and dV.
 
 S and dP are computed transposed, so that P and dS feed those two products from registers. At wide
-head dims one warp cannot hold 16 keys' gradients: a team of two then divides them by columns, and
-exchanges P and dS through shared memory.
+head dims one warp cannot hold 16 keys' gradients: a team then divides them by columns, and
+exchanges P and dS through shared memory. Hopper runs this too, for float32 and heads of over 256.
 
 With one buffer of Q and dO, the next step's rows arrive while dQ is computed and added to dq_accum.
 A pipelined variant has two, and two of dS, so that a warp may begin a step while others end theirs.
@@ -14,6 +14,8 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ...common.parameters import Group, strided
 from ...hardware import memory
+from ...hardware.fragments import zeros
+from ...hardware.target import target_of
 from .. import modifiers, workspace
 from ..output import KEY_GRADIENTS, KeyGradient
 from ..softmax import Constants, Softmax
@@ -31,7 +33,7 @@ from ..tile import (
 )
 from .config import STEP_SLOTS, Config, SharedStorage, Stage
 from .loader import await_loads, load_keys, load_step
-from .products import Products, zeros
+from .products import Float32Products, Products
 
 
 def declare(config: Config) -> Declaration:
@@ -40,13 +42,22 @@ def declare(config: Config) -> Declaration:
     for name in ("q", "k", "v", "grad_out"):
         parameters |= strided(name, "batch", "row", "head")
     size = SharedStorage(config, base=0).size
-    facts = {"dq_is_vectorized": False, "dq_needs_clearing": True, **extras_facts(config)}
-    return Declaration(parameters, config.threads, size, facts=facts)
+    target = target_of(config)
+    facts = {"dq_is_vectorized": target.has_vector_reductions, "dq_needs_clearing": True}
+    return Declaration(
+        parameters,
+        config.threads,
+        size,
+        config.min_blocks,
+        waits_for_predecessor=target.has_dependent_launch,
+        facts=facts | extras_facts(config),
+    )
 
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
     shared = SharedStorage(config, memory.shared_base())
+    target_of(config).end_prologue()
     Warp(config, p, shared, Int32(cute.arch.thread_idx()[0] >> 5)).run()
 
 
@@ -54,7 +65,8 @@ class Warp(Traced):
     def __init__(self, config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
         self.config, self.p, self.shared, self.warp = config, p, shared, warp
         self.steps = Steps(config, p, shared.step_ring, STEP_SLOTS)
-        self.products = own = Products(config, shared, warp)
+        products = Float32Products if config.dtype == "float32" else Products
+        self.products = own = products(config, shared, warp)
         self.softmax = Softmax(config, p, own.key, own.query, own.queries)
         self.dk, self.dv = (
             zeros(dim // config.team) for dim in (config.head_dim, config.value_dim)
@@ -118,7 +130,20 @@ class Warp(Traced):
             following = self.steps.current(step.following(p, config.tile_rows), iteration + 1)
             load_step(config, p, self.shared, tile, following, iteration + 1)
 
+    @cute.jit
     def add_key_gradients(self, constants: Constants, step: Step, stage: Stage) -> None:
+        config, shared, products = self.config, self.shared, self.products
+        if (products.member < config.scorers) | (config.scorers == config.team):
+            self.differentiate(constants, step, stage)
+        if const_expr(config.team == 1):
+            products.accumulate(self.dk, self.softmax.gradients, stage.q)
+        else:
+            cute.arch.barrier()
+            products.accumulate(self.dv, shared.p, stage.grad_out)
+            products.accumulate(self.dk, stage.ds, stage.q)
+
+    def differentiate(self, constants: Constants, step: Step, stage: Stage) -> None:
+        """Computes the warp's part of P and dS."""
         shared, products, softmax = self.shared, self.products, self.softmax
         softmax.begin_step(stage.statistics)
         is_plain = softmax.is_plain(constants, step)
@@ -133,12 +158,6 @@ class Warp(Traced):
             softmax.drop_weights(constants, step)
             self.use_weights(stage)
         products.share(softmax.gradients, stage.ds)
-        if self.config.team == 1:
-            products.accumulate(self.dk, softmax.gradients, stage.q)
-        else:
-            cute.arch.barrier()
-            products.accumulate(self.dv, shared.p, stage.grad_out)
-            products.accumulate(self.dk, stage.ds, stage.q)
 
     def use_weights(self, stage: Stage) -> None:
         if self.config.team == 1:
@@ -152,16 +171,14 @@ class Warp(Traced):
         tile = read_tile(shared.record)
         semaphore = semaphore_of(config, p, tile, step, 0)
         rows = dq_rows(config, p, tile, step).after(self.products.band, config.head_dim)
-        sums = self.products.query_gradients(shared.stage(iteration).ds)
-        if p.deterministic != 0:
-            tile = read_tile(shared.record)
-            semaphore_wait(semaphore, tile, step, self.steps.tiles_to_await(tile, step, Int32(0)))
-        if rows.count >= len(sums) * workspace.ROWS:
-            for index in range_constexpr(len(sums)):
-                self.add_to_band(rows.after(index, config.head_dim), sums[index])
-        elif rows.count > 0:
-            for index in range_constexpr(len(sums)):
-                self.add_near_end(rows.after(index, config.head_dim), sums[index])
+        for number in range_constexpr(len(config.dq_passes)):
+            starts = config.dq_passes[number]
+            sums = self.products.query_gradients(shared.stage(iteration).ds, starts)
+            if (p.deterministic != 0) & (number == 0):
+                tile = read_tile(shared.record)
+                tiles = self.steps.tiles_to_await(tile, step, Int32(0))
+                semaphore_wait(semaphore, tile, step, tiles)
+            self.add_to_bands(rows, self.products.column + starts[0], sums)
         if const_expr(not config.pipelined):
             await_loads()
         if p.deterministic != 0:
@@ -172,21 +189,33 @@ class Warp(Traced):
             )
 
     @cute.jit
-    def add_near_end(self, rows: workspace.DqRows, values: cute.Tensor) -> None:
-        if rows.count >= workspace.ROWS:
-            self.add_to_band(rows, values)
+    def add_to_bands(self, rows: workspace.DqRows, column: Int32, sums: Constexpr) -> None:
+        """Each band's sums are 16 columns of every 64, from `column` on."""
+        if rows.count >= len(sums) * workspace.ROWS:
+            for index in range_constexpr(len(sums)):
+                self.add_to_band(rows.after(index, self.config.head_dim), column, sums[index])
         elif rows.count > 0:
-            self.add_to_short_band(rows, values)
+            for index in range_constexpr(len(sums)):
+                self.add_near_end(rows.after(index, self.config.head_dim), column, sums[index])
 
-    def add_to_band(self, rows: workspace.DqRows, values: cute.Tensor) -> None:
-        first = self.products.column * (workspace.FRAGMENT_BYTES // 8) + cute.arch.lane_idx() * 4
+    @cute.jit
+    def add_near_end(self, rows: workspace.DqRows, column: Int32, values: cute.Tensor) -> None:
+        if rows.count >= workspace.ROWS:
+            self.add_to_band(rows, column, values)
+        elif rows.count > 0:
+            self.add_to_short_band(rows, column, values)
+
+    def add_to_band(self, rows: workspace.DqRows, column: Int32, values: cute.Tensor) -> None:
+        words = 4 if target_of(self.config).has_vector_reductions else 1
+        first = column * (workspace.FRAGMENT_BYTES // 8) + cute.arch.lane_idx() * (4 * words)
         own = rows.address + Int64(first)
-        for i in range(cute.size(values)):
+        for i in range(0, cute.size(values), words):
             fragment = i // 8 * 8 + i // 4 % 2
-            memory.atomic_add(own + (fragment * workspace.FRAGMENT_BYTES + i % 4 * 128), values[i])
+            run = [values[i + word] for word in range(words)]
+            memory.atomic_add(own + (fragment * workspace.FRAGMENT_BYTES + i % 4 * 128), *run)
 
-    def add_to_short_band(self, rows: workspace.DqRows, values: cute.Tensor) -> None:
-        rows = rows._replace(address=rows.address + Int64(self.products.column * 4))
+    def add_to_short_band(self, rows: workspace.DqRows, column: Int32, values: cute.Tensor) -> None:
+        rows = rows._replace(address=rows.address + Int64(column * 4))
         own = workspace.short_band_rows(rows, self.config.head_dim)
         for i in range(cute.size(values) // 4):
             fragment = [values[4 * i + word] for word in range(4)]

@@ -43,16 +43,20 @@ def await_loads() -> None:
     cute.arch.barrier()
 
 
+@cute.jit
 def _load(
-    config: Config,
+    config: Constexpr,
     p: Parameters,
-    name: str,
+    name: Constexpr,
     matrix: Matrix,
-    place: dict[str, Int32],
+    place: Constexpr,
     rows: Int32,
     width: Int32,
 ) -> None:
-    loader = RowLoader(matrix.tile, cute.arch.thread_idx()[0], config.threads)
-    own = address_in(p, name, 2, **place | {"row": place["row"] + loader.row})
-    sources = loader.evenly_spaced(own, getattr(p, f"{name}_row_stride") * 2, rows)
-    loader.copy(matrix.address, sources, 2 * width)
+    size, thread = config.item_bytes, cute.arch.thread_idx()[0]
+    threads = min(config.threads, matrix.tile.box_bytes // memory.VECTOR_BYTES)
+    if (thread < threads) | (threads == config.threads):
+        loader = RowLoader(matrix.tile, thread, threads)
+        own = address_in(p, name, size, **place | {"row": place["row"] + loader.row})
+        sources = loader.evenly_spaced(own, getattr(p, f"{name}_row_stride") * size, rows)
+        loader.copy(matrix.address, sources, size * width)

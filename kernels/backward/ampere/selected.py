@@ -299,7 +299,7 @@ class Warp(kernel.Warp):
     @cute.jit
     def scatter(self, scan: _Scan, first_row: Int32) -> None:
         """Computes the rows' dQ, and adds it to dq_accum."""
-        sums = self.products.query_gradients(self.shared.ds)
+        sums = self.products.query_gradients(self.shared.ds, range(0, self.config.head_dim, 64))
         if const_expr(target_of(self.config).has_vector_reductions):
             if self.p.group & 15 == 0:
                 self._add_rows(scan, first_row, sums, words=4)

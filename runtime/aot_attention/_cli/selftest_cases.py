@@ -244,10 +244,12 @@ def _append(kernel: Kernel) -> Iterator[Case]:
 RECIPES: dict[str, Recipe] = {
     "forward_hopper": _forward,
     "forward_ampere": _forward,
+    "forward_mma": _forward,
     "backward_hopper": _backward,
     "backward_two_sweeps": _backward,
     "backward_wide": _backward,
     "backward_ampere": _backward,
+    "backward_mma": _backward,
     "backward_selected": _selected_backward,
     "decode": _decode,
     "mla_hopper": _mla,
@@ -261,8 +263,14 @@ RECIPES: dict[str, Recipe] = {
     "append": _append,
 }
 
-_FORWARD = ("forward_hopper", "forward_ampere")
-_BACKWARD = ("backward_hopper", "backward_two_sweeps", "backward_wide", "backward_ampere")
+_FORWARD = ("forward_hopper", "forward_ampere", "forward_mma")
+_BACKWARD = (
+    "backward_hopper",
+    "backward_two_sweeps",
+    "backward_wide",
+    "backward_ampere",
+    "backward_mma",
+)
 _MLA = ("mla_hopper", "mla_ampere")
 # The families that only run beside others, and those whose recipes launch them.
 HELPERS: dict[str, tuple[str, ...]] = {

@@ -16,7 +16,13 @@ from .order import Grid, choose_splits, count_load, dense_order, packs_keys, pla
 from .reduce import plan_reduce
 from .workspace import ROW_AXES, QueryRows, Workspace
 
-_FAMILIES = ("backward_hopper", "backward_two_sweeps", "backward_wide", "backward_ampere")
+_FAMILIES = (
+    "backward_hopper",
+    "backward_two_sweeps",
+    "backward_wide",
+    "backward_ampere",
+    "backward_mma",
+)
 _SURVEY_BLOCKS = 8  # that a multiprocessor holds at once
 
 

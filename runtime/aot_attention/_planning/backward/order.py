@@ -115,5 +115,7 @@ def dense_order(
 
 def _cached_rows(builder: PlanBuilder, problem: Problem, splits: int) -> int:
     """The query tokens of one head set whose Q, dO and dq_accum stay in L2."""
-    row_bytes = max(problem.group // splits, 1) * (6 * problem.k.shape[3] + 2 * problem.v.shape[3])
+    dim, value_dim = problem.k.shape[3], problem.v.shape[3]
+    token_bytes = 4 * dim + problem.q.item_bytes * (dim + value_dim)
+    row_bytes = max(problem.group // splits, 1) * token_bytes
     return int(builder.device.l2_bytes * builder.heuristics.backward_l2_share) // row_bytes

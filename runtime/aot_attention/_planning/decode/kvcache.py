@@ -33,7 +33,7 @@ def plan_attention_with_kvcache(call: Call) -> Plan:
     is_short = (
         tokens <= heuristics.decode_tokens or tokens * problem.group <= heuristics.decode_rows
     )
-    if is_short and problem.q.dtype != FP8:
+    if is_short and problem.q.dtype not in (FP8, "float32"):
         plan_decode(builder, problem, splits)
     else:
         plan_forward(builder, problem._replace(most_splits=splits), is_cache=True)

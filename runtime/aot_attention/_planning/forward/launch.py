@@ -9,8 +9,9 @@ from ..core.selection import candidates_for
 from ..core.tiling import choose_tile_heads
 from .ampere import plan_ampere
 from .hopper import plan_hopper
+from .mma import plan_mma
 
-_PLANNERS = {"forward_hopper": plan_hopper, "forward_ampere": plan_ampere}
+_PLANNERS = {"forward_hopper": plan_hopper, "forward_ampere": plan_ampere, "forward_mma": plan_mma}
 
 
 def launch_forward(builder: PlanBuilder, problem: Problem) -> None:

@@ -68,10 +68,53 @@ Plane pack_halves(Type const& type, Plane const* pair) {
   return packed;
 }
 
+// The tensor cores ignore an operand's low 13 bits, and round the sum toward zero. Both matter to
+// float32 kernels, so unlike the other products this one models them.
+static void multiply_tf32(Plane const* a, Plane const* b, Plane* sums) {
+  auto const read = [](u32 word) -> double { return std::bit_cast<float>(word & ~0x1fffu); };
+  double left[16][8], right[8][8];  // [row][k] and [k][column]
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) left[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = read(a[i][lane]);
+    for (int i = 0; i < 2; ++i) right[lane % 4 + i * 4][lane / 4] = read(b[i][lane]);
+  }
+  for (int row = 0; row < 16; ++row) {
+    double total[8] = {};
+    for (int k = 0; k < 8; ++k) {
+#pragma GCC unroll 8
+      for (int column = 0; column < 8; ++column) total[column] += left[row][k] * right[k][column];
+    }
+    for (int column = 0; column < 8; ++column) {
+      Plane& plane = sums[row / 8 * 2 + column % 2];
+      int const lane = row % 8 * 4 + column / 2;
+      u64 const exact = std::bit_cast<u64>(total[column] + std::bit_cast<float>(plane[lane]));
+      plane[lane] = std::bit_cast<u32>(float(std::bit_cast<double>(exact >> 29 << 29)));
+    }
+  }
+}
+
+static auto decode_tf32(Op& op, int depth) {
+  for (Text name : {"f32", "tf32", "tf32", "f32"}) {
+    if (op.type().name != name) unsupported("expected the types f32.tf32.tf32.f32");
+  }
+  auto const d = op.targets(kU32), a = op.sources(kU32), b = op.sources(kU32), c = op.sources(kU32);
+  if (depth != 8 || a.size() != 4 || b.size() != 2 || c.size() != 4 || d.size() != 4) {
+    unsupported("the operands do not match the shape");
+  }
+  op.converge();
+  return [=](Warp& w) {
+    Plane left[4], right[2], sums[4];
+    for (int i = 0; i < 4; ++i) left[i] = w.registers[a[i]], sums[i] = w.registers[c[i]];
+    for (int i = 0; i < 2; ++i) right[i] = w.registers[b[i]];
+    multiply_tf32(left, right, sums);
+    for (int i = 0; i < 4; ++i) w.write(d[i], sums[i]);
+  };
+}
+
 INSTRUCTION(multiply, "mma") {
   int const depth = *literal(op.require("m16n8k8|m16n8k16|m16n8k32").substr(6), kU32);
   op.require("row");
   op.require("col");
+  if (op.result.statement->opcode.find(".tf32") != Text::npos) return decode_tf32(op, depth);
   Type const &d_type = matrix_type(op), &a_type = matrix_type(op);
   Type const &b_type = matrix_type(op), &c_type = matrix_type(op);
   auto const d = op.targets(kU32), a = op.sources(kU32), b = op.sources(kU32), c = op.sources(kU32);
