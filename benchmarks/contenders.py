@@ -9,8 +9,9 @@ from torch import Tensor
 
 import aot_attention
 
+from . import latent
 from .inputs import Inputs
-from .suite import LATENT, Case
+from .suite import Case
 
 # A contender or a trainer prepares what is not timed, and returns the call that is.
 Forward: TypeAlias = Callable[[], Tensor]  # It gives the output in the query's layout.
@@ -66,7 +67,6 @@ def arguments(case: Case, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, An
         return (q, k, v, inputs.cu_seqlens_q, inputs.cu_seqlens_k), options
     if case.has_cache:
         options["cache_seqlens"] = inputs.key_lengths
-    if case.function == "mla_decode":
-        parts = (q[..., :LATENT], q[..., LATENT:], k[:, :, 0, :LATENT], k[:, :, 0, LATENT:])
-        return parts, options | {"scale": case.d**-0.5}
+    if case.is_mla:
+        return latent.arguments(case, inputs, options)
     return (q, k, v), options

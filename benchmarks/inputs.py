@@ -49,17 +49,20 @@ def make_inputs(case: Case, device: str) -> Inputs:
         (sum(each),) if case.is_packed else (len(each), max(each)) for each in (queries, keys)
     )
     page_table = None
-    if case.page:
+    if case.pool:
+        order = torch.rand(len(keys), case.pool, device=device)
+        page_table = order.topk(-(-max(keys) // case.page)).indices.int()
+        key_rows = (case.pool, case.page)
+    elif case.page:
         counts = [-(-length // case.page) for length in keys]
         pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
         page_table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(device)
         key_rows = (sum(counts), case.page)
     k = normal(case.kv_dtype, *key_rows, case.hk, case.d)
-    is_mla = case.function == "mla_decode"
     return Inputs(
         q=normal(case.dtype, *query_rows, case.h, case.d),
         k=k,
-        v=k[..., : case.dv] if is_mla else normal(case.kv_dtype, *key_rows, case.hk, case.dv),
+        v=k[..., : case.dv] if case.is_mla else normal(case.kv_dtype, *key_rows, case.hk, case.dv),
         bias=normal(case.dtype, 1, case.h, *case.longest) if case.bias else None,
         cu_seqlens_q=integers([0, *accumulate(queries)]),
         cu_seqlens_k=integers([0, *accumulate(keys)]),
@@ -73,7 +76,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
 def rows_of(case: Case, array: Tensor, entry: int, axis: str) -> Tensor:
     """A request's part of an array without pages, whose rows are counted by "sq" or "sk"."""
     if not case.is_packed:
-        return array[entry]
+        return array[entry] if array.ndim == 4 else array[entry, None]  # sparse_mla has only tokens
     return array.split([getattr(request, axis) for request in case.requests])[entry]
 
 

@@ -74,7 +74,11 @@ class _Workload:
 
     @cached_property
     def for_peers(self) -> "_Workload":
-        """They have no sparse attention, and run the same inputs dense."""
+        """They run sparse attention's inputs dense, and round the queries for MLA's FP8 cache."""
+        if self.case.function == "mla_decode" and self.case.kv_dtype == "e4m3":
+            rounded = copy.copy(self)
+            rounded.expected = Expected(replace(self.case, dtype="e4m3"), self.sets[0])
+            return rounded
         if not self.case.is_sparse:
             return self
         dense = copy.copy(self)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from . import latent
 from .contenders import Backward, Contender, Forward, Trainer, timed_or_kept
 from .inputs import Inputs
 from .masks import flex_block_mask
@@ -20,7 +21,6 @@ NAMES = ("cuDNN", "FA2", "FA3", "FlashMLA", "Flex", "Efficient", "Math")
 # paging, windows and the backward pass.
 FORWARD_FA3, FULL_FA3 = "fa3-fwd", "xformers"
 FLASH_MLA = "sgl-flash-mla"
-_FLASH_MLA_PAGE = 64
 _NOT_IN_SDPA = (
     *("FP8", "MLA", "paging", "windows", "patterns"),
     *("ragged batches", "deterministic option"),
@@ -120,7 +120,7 @@ def fa3(build: str, case: Case, inputs: Inputs) -> Forward:
     library = _fa3_operators(build)
     q, k, v = inputs.q, inputs.k, inputs.v
     options = _fa3_options(case, inputs)
-    if case.function == "mla_decode":
+    if case.is_mla:
         options["q_v"], q, k = q[..., :LATENT], q[..., LATENT:], k[..., LATENT:]
     if case.has_cache:
         options.pop("cu_seqlens_k", None)
@@ -132,7 +132,7 @@ def fa3(build: str, case: Case, inputs: Inputs) -> Forward:
             inputs.page_table.shape[1] * case.page,
             case.h,
             case.hk,
-            ROTARY if case.function == "mla_decode" else case.d,
+            ROTARY if case.is_mla else case.d,
             case.dv,
             q.dtype,
             inputs.key_lengths,
@@ -155,14 +155,10 @@ def fa3_backward(build: str, case: Case, inputs: Inputs) -> Backward:
 
 
 def flash_mla(case: Case, inputs: Inputs) -> Forward:
-    if case.function != "mla_decode" or case.page != _FLASH_MLA_PAGE:
-        raise CannotRun(f"FlashMLA has only MLA with pages of {_FLASH_MLA_PAGE}")
+    if case.function != "sparse_mla" and not (case.is_mla and case.page == latent.FLASH_MLA_PAGE):
+        raise CannotRun(f"FlashMLA has only MLA with pages of {latent.FLASH_MLA_PAGE}")
     _distribution(FLASH_MLA)
-    library = import_module("flash_mla")
-    plan = library.get_mla_metadata()[0]
-    arguments = (inputs.q, inputs.k, inputs.page_table, inputs.key_lengths, LATENT, plan)
-    call = partial(library.flash_mla_with_kvcache, *arguments, causal=case.causal, use_legacy=True)
-    call()  # The first call fills the plan.
+    call = latent.flash_mla(import_module("flash_mla"), case, inputs)
     return lambda: call()[0]
 
 
@@ -224,7 +220,7 @@ def _lacks(case: Case, *features: str, name: str) -> None:
         "FP8": case.kv_dtype == "e4m3",
         "fp16": case.dtype == "fp16",
         "mixed dtypes": case.kv_dtype != case.dtype,
-        "MLA": case.function == "mla_decode",
+        "MLA": case.is_mla,
         "paging": case.page,
         "windows": case.window,
         "bias": case.bias,

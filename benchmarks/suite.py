@@ -21,6 +21,7 @@ _ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "e4m3": 1}
 _MOST_RUNS = 3  # of equal requests, that a label spells out
 _DECODE = {"function": "attention_with_kvcache"}
 _VARLEN = {"function": "attention_varlen"}
+_MLA = {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT}
 _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "decode": _DECODE,
     "unpaged_decode": _DECODE,
@@ -36,7 +37,9 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "deterministic": {"function": "attention_backward", "deterministic": True},
     "dropout": {"function": "attention_backward", "with_forward": True, "dropout": 0.1},
     "float32": {"dtype": "fp32"},
-    "mla": {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT},
+    "mla": _MLA,
+    "mla_fp8": _MLA | {"kv_dtype": "e4m3"},
+    "sparse_mla": _MLA | {"function": "sparse_mla", "sq": 1, "page": 1},
 }
 # What no kernel exceeds by much: an H100's rates, to pick a unit.
 _NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 800e12, 3200e9
@@ -67,6 +70,8 @@ class Case:
     with_forward: bool = False  # whether a backward pass's forward pass is timed too
     bias: bool = False  # additive, (1, h, sq, sk)
     page: int = 0  # the size of the cache's shuffled pages; 0 for none
+    pool: int = 0  # pages that all requests choose theirs from; with 0, each has its own
+    row_scales: bool = False  # whether MLA's FP8 cache has DeepSeek's rows of 656 bytes
     num_splits: int = 0  # ours; 0 leaves it to the library, as the peers always do
     shared_blocks: int = 0  # selected blocks that each run of `shared_by` tokens has in common
     shared_by: int = 64
@@ -78,6 +83,10 @@ class Case:
     @property
     def is_packed(self) -> bool:
         return self.function.startswith("attention_varlen")
+
+    @property
+    def is_mla(self) -> bool:
+        return self.function in ("mla_decode", "sparse_mla")
 
     @property
     def is_backward(self) -> bool:
@@ -130,7 +139,8 @@ class Case:
     @property
     def bytes(self) -> int:
         queries, keys = map(sum, zip(*self.requests, strict=True))
-        key_width = self.d if self.function == "mla_decode" else self.d + self.dv
+        key_width = self.d if self.is_mla else self.d + self.dv
+        keys = min(keys, self.pool * self.page or keys)
         item_bytes = _ITEM_BYTES[self.dtype]
         query_bytes = self.h * (self.d * item_bytes + self.dv * max(item_bytes, 2))
         return int(queries * query_bytes + keys * self.hk * key_width * _ITEM_BYTES[self.kv_dtype])
@@ -147,7 +157,7 @@ class Case:
         if len(runs) > _MOST_RUNS:
             sq, sk = map(_span, zip(*self.requests, strict=True))
             sizes = f"b={len(self.requests)} sq={sq}" + f" sk={sk}" * (sk != sq)
-        widths = self.function != "mla_decode"
+        widths = not self.is_mla
         optional = {
             f"hk={self.hk}": widths and self.hk != self.h,
             f"d={self.d}": widths,
@@ -163,7 +173,9 @@ class Case:
             "fwd+bwd": self.with_forward,
             "bias": self.bias,
             "deterministic": self.deterministic,
-            f"page={self.page}": self.page,
+            "rows=656": self.row_scales,
+            f"page={self.page}": self.page and self.function != "sparse_mla",
+            f"pool={self.pool}": self.pool,
             f"splits={self.num_splits}": self.num_splits,
             f"shared={self.shared_blocks}": self.shared_blocks,
             "whole": self.function == "nsa.attention",

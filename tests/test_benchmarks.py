@@ -17,6 +17,8 @@ SMALL = {
     "fp8": {"b": 1, "sq": 20, "h": 2, "d": 32, "dtype": "e4m3"},
     "decode": {"b": 3, "sq": 2, "sk": 30, "h": 4, "hk": 1, "d": 32},
     "mla": {"b": 2, "sq": 2, "sk": 30, "h": 3},
+    "mla_fp8": {"b": 2, "sq": 1, "sk": 30, "h": 3, "page": 4, "row_scales": True},
+    "sparse_mla": {"b": 3, "sk": 9, "h": 3, "pool": 20},
     "serving": {"b": 3, "sq": 2, "sk": [5, 30], "h": 2, "d": 32, "page": 4, "num_splits": 2},
     "ragged": {"lengths": [9, 1, 20], "h": 2, "d": 32, "causal": True},
     "bias": {"b": 2, "sq": 20, "h": 2, "d": 32, "bias": True},

@@ -128,6 +128,15 @@ class Calls:
     def latent_paged(self):
         return self.latent() | self.pages(CACHES[2:], (512,), (64,))
 
+    def latent_chosen(self):
+        n, call = self.n, self.latent_paged()
+        queries = {
+            name: call[name].reshape(n.batch * n.queries, *call[name].shape[2:])
+            for name in ("q_latent", "q_rope")
+        }
+        caches = {name: call[name] for name in (*CACHES[2:], "scale")}
+        return queries | caches | {"indices": self.ints(20, n.batch * n.queries, n.entries)}
+
     def selection(self):
         n = self.n
         outer = (n.batch, n.queries, n.kv_heads)
@@ -203,6 +212,7 @@ KINDS = {
     "attention_varlen_backward": ("varlen", "varlen_odd_width"),
     "attention_with_kvcache": ("cached", "paged", "decoded", "decoded_paged"),
     "mla_decode": ("latent", "latent_paged"),
+    "sparse_mla": ("latent_chosen",),
     "selected_attention": ("selected", "selected_packed", "selected_paged"),
     "selected_attention_backward": ("selected", "selected_packed"),
     "nsa.mean_pool": ("pooled", "pooled_packed"),

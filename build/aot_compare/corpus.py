@@ -208,6 +208,35 @@ def _mla(draw: _Draw) -> Arguments:
     return given | draw.some(0.5, causal=True) | _maybe_lse(draw, given["out"])
 
 
+def _packed_mla(draw: _Draw, rows: tuple[int, ...], tokens: int) -> Arguments:
+    queries, dtype = (tokens, draw.one_of(8, 16, 20, 64, 128)), draw.half()
+    width, stored = draw.one_of(512, 512, 256), draw.one_of(dtype, "float8_e4m3fn")
+    return {
+        "q_latent": Array((*queries, width), dtype),
+        "q_rope": Array((*queries, 64), dtype),
+        "latent_cache": Array((*rows, width), stored),
+        "rope_cache": Array((*rows, 64), dtype),
+        "out": Array((*queries, width), dtype),
+        "scale": 0.1,
+    } | draw.some(0.2, latent_scale=0.5, sinks=Array(queries[1:], "float32"))
+
+
+def _any_mla(draw: _Draw) -> Arguments:
+    if draw.chance(0.7):
+        return _mla(draw)
+    batch = draw.size(256)
+    rows, given = _cache(draw, batch)
+    given |= _packed_mla(draw, rows, batch * draw.one_of(1, 2, 5))
+    return given | {"cu_seqlens_q": Array((batch + 1,))}
+
+
+def _sparse_mla(draw: _Draw) -> Arguments:
+    tokens = draw.size(4096)
+    given = _packed_mla(draw, (draw.size(4096), 64), tokens)
+    given["indices"] = Array((tokens, draw.one_of(128, 512, 2048)))
+    return given | draw.some(0.5, counts=Array((tokens,)))
+
+
 def _tokens(draw: _Draw) -> tuple[int, tuple[int, ...], Arguments]:
     """A number of sequences, the axes of their tokens, and `cu_seqlens` if they are packed."""
     batch, tokens = draw.size(64), draw.size(16384)
@@ -315,7 +344,8 @@ FUNCTIONS: dict[str, tuple[int, Callable[[_Draw], Arguments]]] = {
     "attention_backward": (100, _backward(_batched)),
     "attention_varlen_backward": (25, _backward(_packed)),
     "attention_with_kvcache": (220, _kvcache),
-    "mla_decode": (70, _mla),
+    "mla_decode": (100, _any_mla),
+    "sparse_mla": (25, _sparse_mla),
     "append_kv": (15, _append),
     "store_kv": (10, _store),
     "apply_rotary": (20, _rotary),

@@ -20,8 +20,8 @@ from .output import COMBINE, store_request_row
 
 THREADS, _THREAD_BITS = 256, 8
 _LOADS = 8
-_ROW_VECTORS = 512 // 4  # MLA's output has 512 columns, and a thread takes four at a time.
-_BLOCK_VECTORS = THREADS * _LOADS // 2  # what a thread block merges of a request in two splits
+# What a thread block merges of a request in two splits. A vector is four columns.
+_BLOCK_VECTORS = THREADS * _LOADS // 2
 _SUM_BYTES = 32
 
 
@@ -37,13 +37,13 @@ def declare(config: Config) -> Declaration:
         shared_bytes=THREADS * _SUM_BYTES,
         min_blocks=4,
         waits_for_predecessor=target_of(config).has_dependent_launch,
-        facts={"block_rows": _BLOCK_VECTORS // _ROW_VECTORS, "record_bytes": RECORD_BYTES},
+        facts={"block_values": 4 * _BLOCK_VECTORS, "record_bytes": RECORD_BYTES},
     )
 
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
-    """The grid is (rows / block_rows, partitions - 1): the first partition continues nothing."""
+    """The grid is (values / block_values, partitions - 1): partition 0 continues nothing."""
     shared = memory.shared_base(alignment=16)
     block, partition = cute.arch.block_idx()[0], cute.arch.block_idx()[1] + 1
     thread = cute.arch.thread_idx()[0]
@@ -89,8 +89,14 @@ def _merge_in_groups(
     _store(p, tokens, vector, _read(own), group == 0)
 
 
+def _place(p: Parameters, vector: Int32) -> tuple[Int32, Int32]:
+    """A vector's row, and its number there. The width is a power of two."""
+    bits = ptx.floor_log2(p.out_dim) - 2
+    return vector >> bits, vector & ((1 << bits) - 1)
+
+
 def _load(p: Parameters, record: CutRequest, tokens: Tokens, split: Int32, vector: Int32) -> State:
-    row, column = ptx.divide(vector, _ROW_VECTORS)
+    row, column = _place(p, vector)
     exists = (split < record.splits) & (row < tokens.number * p.heads)
     return load_partial(p, record.slot(split), row, column * 4, exists)
 
@@ -106,5 +112,5 @@ def _read(address: Int32) -> State:
 
 
 def _store(p: Parameters, tokens: Tokens, vector: Int32, state: State, where: Boolean) -> None:
-    row, column = ptx.divide(vector, _ROW_VECTORS)
+    row, column = _place(p, vector)
     store_request_row(p, tokens, row, column * 4, state, where)

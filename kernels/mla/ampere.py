@@ -3,9 +3,11 @@
 A team of warps owns 16 rows, and each of its warps a slice of the columns. A warp multiplies its
 slice of the queries by the keys. The team sums those products through shared memory, each warp
 runs the same softmax on the sums, and then multiplies the weights by its own slice of the latents.
+
+Every warp also gathers a few keys of each block, and widens them if they are FP8 (gather.py).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
 from typing import Literal
@@ -17,18 +19,25 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ..common.arrays import address_in
 from ..common.mask import KeyBlocks
-from ..common.paging import locate_slot
-from ..common.parameters import strided
 from ..common.products import add_scores, add_values, in_registers, lane_along, lane_down
-from ..common.rows import RowLoader
 from ..common.scales import positive_scale
 from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ..hardware import memory, ptx
 from ..hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand, scale_rows
 from ..hardware.shared_memory import SharedTile
-from ..hardware.warp import uniform
-from .rows import adjust_scores, end_of_plain_keys, finish_rows, store_rows
-from .work import LATENT, PARAMETERS, ROTARY, Split, SplitWalk, row_tile
+from ..hardware.target import target_of
+from ..hardware.warp import ballot, uniform
+from .gather import GATHERED, Gather, Rows, has_fp8, locate, look_up
+from .rows import (
+    CACHE_SCALES,
+    Scales,
+    adjust_scores,
+    end_of_plain_keys,
+    finish_rows,
+    skip_keys,
+    store_rows,
+)
+from .work import LATENT, NARROW_LATENT, PARAMETERS, ROTARY, Split, SplitWalk, row_tile
 
 _ROW_THREADS = 8  # This many threads copy one key, 128 bytes at a time.
 
@@ -41,6 +50,8 @@ class Config:
     team: int  # warps
     stages: int
     min_blocks: int = 1
+    narrow: bool = field(default=False, repr=False)  # whether the latent is 256 wide, not 512
+    arch: str = field(default="sm_80", repr=False)
 
     def __post_init__(self) -> None:
         if self.team not in (2, 4) or self.tile_rows % 16 or self.stages < 2:
@@ -53,8 +64,12 @@ class Config:
         return self.tile_rows // 16 * self.team * 32
 
     @property
+    def latent_dim(self) -> int:
+        return NARROW_LATENT if self.narrow else LATENT
+
+    @property
     def stage(self) -> SharedTile:
-        return SharedTile(self.tile_keys, (LATENT + ROTARY) * 2)
+        return SharedTile(self.tile_keys, (self.latent_dim + ROTARY) * 2)
 
     @property
     def product_bytes(self) -> int:
@@ -65,17 +80,11 @@ class Config:
 def declare(config: Config) -> Declaration:
     products = config.threads // 32 * config.product_bytes
     return Declaration(
-        parameters={
-            **strided("q_latent", "batch", "row", "head"),
-            **strided("q_rope", "batch", "row", "head"),
-            **strided("latent_cache", "page", "row"),
-            **strided("rope_cache", "page", "row"),
-            **PARAMETERS,
-        },
+        parameters={**GATHERED, **CACHE_SCALES, **PARAMETERS},
         threads=config.threads,
         shared_bytes=config.stages * config.stage.size + products,
         min_blocks=config.min_blocks,
-        facts={"latent_dim": LATENT, "rotary_dim": ROTARY},
+        facts={"latent_dim": config.latent_dim, "rotary_dim": ROTARY, "gathers": True},
     )
 
 
@@ -95,7 +104,11 @@ class Warp(Traced):
         self.stages = memory.shared_base()
         warp = uniform(Int32(cute.arch.warp_idx()))
         self.team, self.member = warp >> (config.team // 2), warp & (config.team - 1)
-        self.latent_steps, self.rotary_steps = (n // 16 // config.team for n in (LATENT, ROTARY))
+        widths, rows = (config.latent_dim, ROTARY), config.tile_keys * 32 // config.threads
+        self.latent_steps, self.rotary_steps = (width // 16 // config.team for width in widths)
+        own = Rows(warp * rows, rows)
+        self.gather = Gather(p, config.dtype, target_of(config), config.stage, own, own)
+        self.scales = Scales.of_caches(p)
         self.queries = cute.make_rmem_tensor(4 * (self.latent_steps + self.rotary_steps), Int32)
         self.scores = cute.make_rmem_tensor(config.tile_keys // 2, Float32)
         self.output = cute.make_rmem_tensor(8 * self.latent_steps, Float32)
@@ -104,53 +117,53 @@ class Warp(Traced):
     @cute.jit
     def attend(self, split: Split) -> None:
         config, p = self.config, self.p
-        scores, output, scale = by_rows(self.scores), by_rows(self.output), positive_scale(p.scale)
+        scores, output = by_rows(self.scores), by_rows(self.output)
+        scale = positive_scale(self.scales.score)
         cute.arch.barrier()  # the last split's keys are used up
         for ahead in cutlass.range(config.stages - 1, unroll=1):
             self.load_block(split, ahead)
         self.load_queries(split)
         self.output.fill(0.0)
-        plain_end = end_of_plain_keys(p, split)
+        plain_end = end_of_plain_keys(p, split, self.scales.score)
         for block in cutlass.range(split.blocks, unroll=1):
             cute.arch.cp_async_wait_group(config.stages - 2)
+            if has_fp8(p):
+                self.gather.widen(self.stage(block))
             cute.arch.barrier()  # this block has arrived, and the last one is used up
             self.load_block(split, block + (config.stages - 1))
             self.multiply_keys(self.stage(block))
             self.sum_over_team()
             key = KeyBlocks(split.first_key, config.tile_keys).key(block)
             if key + config.tile_keys > plain_end:
-                adjust_scores(p, split, self.row(), key, scores)
+                adjust_scores(p, split, self.scales.score, self.row(), key, scores)
+            if p.is_sparse != 0:
+                skip_keys(scores, self.found_keys(split, key))
             if block == 0:
                 self.softmax.begin(scores, scale)
             elif self.softmax.advance(scores, scale):
                 scale_rows(output, self.softmax.rescale)
             self.multiply_values(self.stage(block))
-        scale_rows(output, finish_rows(p, split, self.row(), self.softmax, self.member == 0))
+        factors = finish_rows(p, split, self.scales, self.row(), self.softmax, self.member == 0)
+        scale_rows(output, factors)
         store_rows(config.dtype, p, split, self.row(), self.first_latent(), output)
 
     @cute.jit
     def load_block(self, split: Split, block: Int32) -> None:
         """Commits a group of copies, which is empty past the split's last block."""
         if block < split.blocks:
-            self.copy_keys(split, block)
+            key = KeyBlocks(split.first_key, self.config.tile_keys).key(block)
+            key += self.gather.own_row()
+            place = locate(self.p, split, key, look_up(self.p, split, key))
+            self.gather.copy_keys(self.stage(block), place, self.gather.find_source(place))
         cute.arch.cp_async_commit_group()
 
-    def copy_keys(self, split: Split, block: Int32) -> None:
-        config, p, thread = self.config, self.p, cute.arch.thread_idx()[0]
-        first_key, target = (
-            KeyBlocks(split.first_key, config.tile_keys).key(block),
-            self.stage(block),
-        )
-        tiles = [SharedTile(config.tile_keys, 2 * width) for width in (LATENT, ROTARY)]
-        loaders = [RowLoader(tile, thread, config.threads) for tile in tiles]
-        for first in loaders[0].passes():
-            key = first_key + first + loaders[0].row
-            page, row = locate_slot(p, split.batch, key, split.length)
-            place = target + first * config.stage.span
-            for name, loader in zip(("latent_cache", "rope_cache"), loaders, strict=True):
-                source = address_in(p, name, 2, page=page, row=row), key < split.length
-                loader.copy(place, [source], whole_lines=True)
-                place += tiles[0].size
+    def found_keys(self, split: Split, first: Int32) -> list[Int32]:
+        """A bit for each key of the block, which is set if its index names a row of the cache."""
+        keys = [
+            first + start + cute.arch.lane_idx() for start in range(0, self.config.tile_keys, 32)
+        ]
+        places = [locate(self.p, split, key, look_up(self.p, split, key)) for key in keys]
+        return [ballot(place.page >= 0) for place in places]
 
     def load_queries(self, split: Split) -> None:
         p = self.p
@@ -158,19 +171,25 @@ class Warp(Traced):
             token, head = ptx.divide(self.row() + 8 * r, p.heads)
             word = r
             for name, steps in (("q_latent", self.latent_steps), ("q_rope", self.rotary_steps)):
-                address = address_in(p, name, 2, batch=split.batch, row=token, head=head)
+                address = address_in(
+                    p, name, 2, batch=split.batch, row=split.first_token + token, head=head
+                )
+                exists = (token < split.tokens) & (getattr(p, name) != 0)
                 address += Int64(self.member * (steps * 16) + first_column()) * 2
                 for byte in range(0, steps * 32, 16):
-                    self.queries[word] = memory.load_bytes(address + byte, 4, token < p.tokens)[0]
+                    self.queries[word] = memory.load_bytes(address + byte, 4, exists)[0]
                     word += 2
 
     def multiply_keys(self, stage: Int32) -> None:
         dtype, tile = self.config.dtype, self.config.stage
         latent = stage + lane_along(tile, byte=self.first_latent() * 2)
-        rope = stage + lane_along(tile, byte=LATENT * 2 + self.member * (self.rotary_steps * 32))
+        rope = stage + lane_along(
+            tile, byte=self.config.latent_dim * 2 + self.member * (self.rotary_steps * 32)
+        )
         self.scores.fill(0.0)
         queries = in_registers(self.queries)
         add_scores(dtype, self.scores, queries, tile, latent, 32 * self.latent_steps)
+        self.scores.store(self.scores.load() * self.scales.ratio)
         queries = in_registers(self.queries, first_step=self.latent_steps)
         add_scores(dtype, self.scores, queries, tile, rope, 32 * self.rotary_steps)
 

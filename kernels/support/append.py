@@ -2,9 +2,12 @@
 
 An item is 8 columns of one token and head: the key's columns come first, then the value's.
 A token's place comes from `slots` if that is given, and otherwise from its sequence's length.
+With `k_scale_cache`, each 128 columns of a key are divided by a scale of their own, which the 16
+threads that hold them work out. A head's items then fill whole warps.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
@@ -17,12 +20,13 @@ from ..common.parameters import Group, strided
 from ..common.runs import Run, load_run, store_run
 from ..common.sequences import PACKED, Token, find_token
 from ..hardware import memory, ptx
-from ..hardware.ptx import as_float, select
+from ..hardware.ptx import as_float, as_word, select
 from ..hardware.runtime_formats import FLOAT8, narrow, quantize, widen
 from ..hardware.target import target_of
 
 THREADS = 256
 LENGTH = 8
+GROUP_BITS = 7  # 2^7 columns share a scale
 ONE = 0x3F800000  # the bits of 1.0
 
 
@@ -38,6 +42,8 @@ def _operand(name: str) -> Group:
         **strided(f"{name}_scales", "batch", "head"),
         f"{name}_scale": "f32",
         f"{name}_dim": "i32",
+        f"{name}_cache_dtype": "i32",
+        f"{name}_converts": "i32",  # if not, bits are copied
     }
 
 
@@ -58,13 +64,12 @@ def declare(config: Config) -> Declaration:
             "pages": "i32",  # a contiguous cache has one for each batch entry
             "page_size": "i32",
             "dtype": "i32",
-            "cache_dtype": "i32",
-            "converts": "i32",  # if not, bits are copied
+            **strided("k_scale_cache", "page", "row", "head", "group"),
         },
         threads=THREADS,
         min_blocks=6,
         waits_for_predecessor=target_of(config).has_dependent_launch,
-        facts={"item_columns": LENGTH},
+        facts={"item_columns": LENGTH, "group_columns": 1 << GROUP_BITS},
     )
 
 
@@ -104,15 +109,19 @@ def run(config: Constexpr, p: Parameters) -> None:
             slot = _read_slot(p, row)
         else:
             slot = _find_slot(p, token)
+        group_scale = Float32(1.0)
+        if p.k_scale_cache != 0:
+            group_scale = _store_group_scale(p, widen(words, p.dtype), slot, columns)
+        own = _Operand(p, is_key)
         if slot.exists:
-            if p.converts != 0:
-                values = _divided(p, widen(words, p.dtype), token, columns)
-                if p.cache_dtype == FLOAT8:
+            if own.x_converts != 0:
+                values = _divided(own, widen(words, p.dtype), group_scale, token, columns)
+                if own.x_cache_dtype == FLOAT8:
                     words = quantize(values, target_of(config)) + words[2:]
                 else:
                     words = narrow(values, p.dtype)
-            target = _run_in(p, "_cache", columns, p.cache_dtype, page=slot.page, row=slot.row)
-            if p.cache_dtype == FLOAT8:
+            target = _run_in(p, "_cache", columns, own.x_cache_dtype, page=slot.page, row=slot.row)
+            if own.x_cache_dtype == FLOAT8:
                 store_run(target, 1, words[:2])
             else:
                 store_run(target, 2, words)
@@ -164,8 +173,31 @@ def _within(index: Int32, count: Int32) -> Boolean:
     return (index >= 0) & (index < count)
 
 
-def _divided(p: Parameters, values: list[Float32], token: Token, columns: Columns) -> list[Float32]:
-    own = _Operand(p, columns.is_key)
+def _store_group_scale(
+    p: Parameters, values: list[Float32], slot: Slot, columns: Columns
+) -> Float32:
+    """The least power of two, from 2^-126 on, that brings a key's group within FP8's range.
+
+    That loses no precision, and a value times its scale is exact in 16 bits. A value's scale is 1.
+    """
+    largest = reduce(cute.arch.fmax, map(ptx.absolute, values), Float32(0.0))
+    for distance in (1, 2, 4, 8):
+        largest = cute.arch.fmax(largest, cute.arch.shuffle_sync_bfly(largest, distance))
+    # FP8 ends at 1.75 * 2^8. A larger mantissa than 1.75's carries into the exponent.
+    exponent = ((as_word(largest) + 0x1FFFFF) >> 23) - 8
+    scale = as_float(ptx.maximum(exponent, 1) << 23)
+    group, column = ptx.divide(columns.first, 1 << GROUP_BITS)
+    place = {"page": slot.page, "row": slot.row, "head": columns.head, "group": group}
+    is_first = slot.exists & columns.is_key & (column == 0)
+    memory.store(address_in(p, "k_scale_cache", 4, **place), scale, where=is_first)
+    return select(columns.is_key, scale, 1.0)
+
+
+def _divided(
+    own: _Operand, values: list[Float32], group_scale: Float32, token: Token, columns: Columns
+) -> list[Float32]:
     entry = address_in(own, "x_scales", 4, batch=token.sequence, head=columns.head)
-    scale = own.x_scale * as_float(memory.load_bytes(entry, 4, own.x_scales != 0, ONE)[0])
+    scale = (
+        own.x_scale * group_scale * as_float(memory.load_bytes(entry, 4, own.x_scales != 0, ONE)[0])
+    )
     return [ptx.exact_quotient(value, scale) for value in values]

@@ -10,7 +10,7 @@ from ._api.decode import attention_with_kvcache
 from ._api.forward import attention, attention_varlen
 from ._api.gradients import Gradients
 from ._api.merge import merge_states
-from ._api.mla import mla_decode
+from ._api.mla import mla_decode, sparse_mla
 from ._api.rotary import apply_rotary
 from ._api.sparse import selected_attention
 from ._api.sparse_backward import selected_attention_backward
@@ -40,6 +40,7 @@ __all__ = [
     "preload",
     "selected_attention",
     "selected_attention_backward",
+    "sparse_mla",
     "store_kv",
     "to_device",
     "view",

@@ -108,6 +108,16 @@ CASES = {
         latent_cache=half(2, 40, 512), rope_cache=half(2, 40, 64), cache_seqlens=ints(40, 13),
         scale=0.05, return_lse=True,
     ),
+    "packed_mla": _case(
+        "mla_decode", q_latent=half(3, 4, 512), q_rope=None, latent_cache=half(2, 40, 512),
+        rope_cache=None, cu_seqlens_q=offsets(2, 1), sinks=single(4), latent_scale=single(1),
+        scale=0.05, return_lse=True,
+    ),
+    "sparse_mla": _case(
+        "sparse_mla", q_latent=half(2, 4, 512), q_rope=half(2, 4, 64), latent_cache=half(5, 8, 512),
+        rope_cache=half(5, 8, 64), indices=RNG.integers(-1, 40, (2, 9), np.int32),
+        counts=ints(9, 4), scale=0.05, rope_scale=0.5, return_lse=True,
+    ),
     "selected": _case(
         "selected_attention", **_BATCHED, block_size=16, return_lse=True,
         block_indices=RNG.integers(0, 3, (2, 20, 2, 2), np.int32),

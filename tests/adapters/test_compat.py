@@ -54,7 +54,9 @@ SIGNATURES = {
     ),
     flash_mla.flash_mla_with_kvcache: (
         "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, "
-        "num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None"
+        "num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, "
+        "attn_sink=None, extra_k_cache=None, extra_indices_in_kvcache=None, topk_length=None, "
+        "extra_topk_length=None"
     ),
 }
 

@@ -24,7 +24,8 @@ def arch(kernel, testbed):
 
 def test_variant(small_gpu, kernel, rng):
     rows = kernel.size("tile_rows") * kernel.config.get("cluster", 1)
-    batch = Batch.random(rng, [70, 700, 1, 131], rows // 2 - 1, 2, kernel.config["dtype"])
-    result = batch.check(page_size=16, causal=True)
+    dtype, widths = kernel.config["dtype"], (kernel.size("latent_dim"), 64)
+    batch = Batch.random(rng, [70, 2100, 1, 131], rows // 2 - 1, 2, dtype, widths=widths)
+    result = batch.check(page_size=2 if kernel.config["gathers"] else 32, causal=True)
     assert [launched.family for launched in result.kernels] == [kernel.family, "mla_combine"]
     assert result.kernels[0].name == kernel.name

@@ -67,6 +67,14 @@ def _mla(rng, size, heads):
     return Call("mla", "mla_decode", (*q, *caches), options)
 
 
+def _sparse_mla(rng, size, heads, kv_dtype=DTYPE):
+    q = [normal(rng, (3 * size * size, heads, width), DTYPE) for width in (512, 64)]
+    caches = [normal(rng, (50 * size, 8, width), kv_dtype) for width in (512, 64)]
+    indices = rng.integers(-9, 400 * size, (len(q[0]), 300), np.int32)
+    options = {"scale": 0.07, "return_lse": True}
+    return Call("mla", "sparse_mla", (*q, *caches, indices), options)
+
+
 def _sparse(rng, size):
     q = normal(rng, (size, 12 * size**2, 16, 128), DTYPE)
     k, v = (normal(rng, (size, 1024 * size, 1, 128), DTYPE) for _ in "kv")
@@ -102,6 +110,8 @@ CALLS = {
     "decode-fp8-cache": partial(_decode, kv_dtype=FP8),
     "mla": partial(_mla, heads=16),
     "mla-cluster": partial(_mla, heads=128),
+    "mla-sparse": partial(_sparse_mla, heads=16),
+    "mla-sparse-fp8-cluster": partial(_sparse_mla, heads=128, kv_dtype=FP8),
     "sparse": _sparse,
     "backward": partial(_backward, dim=128),
     "backward-late-dq": partial(_backward, dim=64, value_dim=64),

@@ -187,7 +187,7 @@ ALL_FP8 = {
         ({"v": zeros(2, 4, 2, 8)}, InvalidArgument, "may differ only in their last axis"),
         ({"v": zeros(2, 3, 2, 16)}, InvalidArgument, "v .* and v_cache .* must agree"),
         ({"v_cache": zeros(2, 6, 2, 8)}, InvalidArgument, "k_cache .* and v_cache .* may differ"),
-        ({"v_cache": zeros(2, 5, 2, 8, dtype=FP8)}, InvalidArgument, "v_cache must be float16"),
+        ({"v_cache": zeros(2, 5, 2, 8, dtype="f4")}, InvalidArgument, "v_cache must be float16"),
         ({"k_cache": zeros(2, 5, 8)}, InvalidArgument, "k_cache must have shape"),
         ({"cache_seqlens": None}, InvalidArgument, "cache_seqlens must be an array"),
         ({"cache_seqlens": ints(0)}, InvalidArgument, r"cache_seqlens must have shape \(2,\)"),

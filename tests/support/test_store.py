@@ -61,6 +61,30 @@ def test_it_stores_what_append_kv_does(arch, rng):
         assert_same_bits(stored.numpy(), appended.numpy())
 
 
+@pytest.mark.parametrize("dtypes", [(FP8, "bfloat16"), ("bfloat16", FP8)])
+def test_only_one_cache_may_be_fp8(arch, rng, dtypes):
+    k, v, *_ = operands(rng, 3, (2, 4))
+    caches = [guarded((2, 4, 2, dim), dtype) for dim, dtype in zip(DIMS, dtypes, strict=True)]
+    assert check(k, v, *caches, ints(7, 0, 3), k_scale=0.25) == [0, 3, 7]
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 512), ("float16", 128)])
+def test_a_scale_for_each_128_values(arch, rng, dtype, dim):
+    k, v = normal(rng, (9, 2, dim), dtype), normal(rng, (9, 2, 64), dtype)
+    k[..., -128:] *= np.exp2(rng.integers(-14, 12, (9, 2, 1))).astype(dtype)
+    k[:6, 0, :128] = 0
+    k[1:6, 0, 77] = [448, 450, -896, np.inf, np.nan]
+    caches = guarded((3, 4, 2, dim), FP8), guarded((3, 4, 2, 64), dtype)
+    arrays = k, v, *caches, ints(3, 0, 11, 4, 7, 8, -1, 12, 1)
+    scales = guarded((3, 4, 2, dim // 128), "float32")
+    actual = aot_attention.store_kv(*map(upload, arrays), k_scale_cache=upload(scales))
+    for cache, values in zip(
+        actual, reference.store_kv(*arrays, k_scale_cache=scales), strict=True
+    ):
+        np.testing.assert_array_equal(cache.numpy().astype(np.float64), values)
+    assert actual[2].numpy().reshape(12, 2, -1)[[0, 11, 4], 0, 0].tolist() == [1, 2, 2]
+
+
 def zeros(*shape, dtype="bfloat16"):
     return np.broadcast_to(np.zeros((), dtype), shape)
 
@@ -79,6 +103,8 @@ HUGE = {f"{name}_cache": zeros(2**16, 2**15, 2, dim) for name, dim in zip("kv", 
         ({"slots": zeros(3, dtype="u4")}, InvalidArgument, "slots must be int32 or int64"),
         ({"k_scale": zeros(3, dtype="f4")}, InvalidArgument, "k_scale .* does not broadcast"),
         ({"v_scale": 0.0}, InvalidArgument, "v_scale is 0.0, but store_kv divides by it"),
+        ({"k_scale_cache": zeros(2, 4, 2, 1, dtype="f4")}, InvalidArgument, "a multiple of 128"),
+        ({"k_scale_cache": zeros(1, dtype="f4"), "k_scale": 2.0}, InvalidArgument, "out k_scale"),
         (HUGE, Unsupported, r"k_cache has 2147483648 slots; it must have under 2\^31"),
     ],
 )

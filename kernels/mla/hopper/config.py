@@ -1,75 +1,122 @@
 """A variant's settings, its shared memory, and the barriers that guard it.
 
-Three stages take turns to hold each split's queries, and then each of its blocks of keys. A
-stage is nine boxes of 64 rows by 64 columns, and is loaded and released in two halves. Half 0 is
-the first 256 latent columns; half 1 is the others and the rotary box. Once a block has been scored
-its rotary box is dead, so its weights are written there.
+The stages take turns to hold each split's queries, and then each of its blocks of keys. A stage is
+boxes of 64 rows by 64 columns: eight or four of the latent, and then the rotary one. TMA loads it
+in two halves, of which half 1 has the rotary box. A gathered stage is all half 1. Once a block has
+been scored its rotary box is dead, so its weights are written there.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from cutlass import Int32
+from cutlass import Boolean, Int32, cute
 
 from ...hardware import mbarrier, memory
 from ...hardware.mbarrier import BARRIER_BYTES
 from ...hardware.pipeline import ClusterPipeline, Pipeline, Proxy
 from ...hardware.shared_memory import Arena, SharedTile
 from ...hardware.warp import first_lane, uniform
-from ..work import LATENT, ROTARY, Split
+from ..work import LATENT, NARROW_LATENT, ROTARY, Split
 
 TILE_ROWS = TILE_KEYS = 64
-STAGES = 3
-STAGE = SharedTile(TILE_KEYS, (LATENT + ROTARY) * 2)
 BOX = SharedTile(TILE_KEYS, ROTARY * 2)
-HALVES = (0, 1)
-HALF_BOXES = 4  # of latent columns
-ROTARY_OFFSET = 2 * HALF_BOXES * BOX.size
 WARPS = 4  # of a warpgroup
+GATHERING_ARRIVALS = 33  # of a warp: one for each lane's copies, and one for its own stores
 
 _FACTOR_BYTES = TILE_ROWS * 4
-_SPLIT_SLOTS, _SPLIT_BYTES = 8, 32  # the loader is at most four splits ahead of the accumulator
+_SPLIT_SLOTS, _SPLIT_BYTES = 8, 32  # the loader is at most five splits ahead of the accumulator
+_NORMALIZER_SLOTS = {3: 2, 5: 4}  # by the stages, which bound how far the scorer can be ahead
 
 
 @dataclass(frozen=True)
 class Config:
     dtype: Literal["float16", "bfloat16"]
     cluster: int  # thread blocks that take neighbouring row tiles and share their loads
+    # Whether cp.async loads the stages, and not TMA: for small pages, indices, FP8 and scales.
+    gathers: bool = field(default=False, repr=False)
+    narrow: bool = field(default=False, repr=False)  # whether the latent is 256 wide, not 512
+    arch: str = field(default="sm_90", repr=False)
 
     def __post_init__(self) -> None:
         if self.cluster not in (1, 2):
             raise ValueError("cluster must be 1 or 2")
 
+    @property
+    def latent_dim(self) -> int:
+        return NARROW_LATENT if self.narrow else LATENT
+
+    @property
+    def stages(self) -> int:
+        return 5 if self.narrow else 3
+
+    @property
+    def stage(self) -> SharedTile:
+        return SharedTile(TILE_KEYS, (self.latent_dim + ROTARY) * 2)
+
+    @property
+    def rotary_offset(self) -> int:
+        return self.stage.size - BOX.size
+
+    @property
+    def scorer_fences(self) -> bool:
+        """Whether blocks reach the scorer with no proxy fence after cp.async has written them."""
+        return self.gathers and self.cluster == 1
+
+    @property
+    def halves(self) -> tuple[int, ...]:
+        """Those that are filled and released on their own."""
+        return (1,) if self.gathers else (0, 1)
+
+
+class StagePipeline(ClusterPipeline):
+    def is_empty(self, iteration: Int32) -> Boolean:
+        """Does not wait. All lanes get the same answer."""
+        is_empty = mbarrier.is_complete(self._empty_barrier(iteration), self._lap(iteration) + 1)
+        return Boolean(cute.arch.vote_all_sync(is_empty))
+
 
 class SharedStorage(Arena):
     def __init__(self, config: Config, base: Int32 | int) -> None:
         super().__init__(base)
-        self._cluster = config.cluster
-        self._stages = self._take(STAGES * STAGE.size)
+        self._config, stages = config, config.stages
+        self._stages = self._take(stages * config.stage.size)
         self.rotary_queries = self._take(BOX.size)
-        self._rescales = self._take(STAGES * _FACTOR_BYTES)
-        self._normalizers = self._take(2 * _FACTOR_BYTES)
+        self._rescales = self._take(stages * _FACTOR_BYTES)
+        self._normalizers = self._take(_NORMALIZER_SLOTS[stages] * _FACTOR_BYTES)
         self._splits = self._take(_SPLIT_SLOTS * _SPLIT_BYTES)
+        self._found = self._take(stages * WARPS * 4)
         # The schedule fences its few ordinary accesses to a stage where wgmma needs them fenced.
         by_tma = {"writer": Proxy.ASYNC, "reader": Proxy.ASYNC}
         self.loaded = [
-            ClusterPipeline(self._take(Pipeline.barrier_bytes(STAGES)), STAGES, **by_tma)
-            for _ in HALVES
+            StagePipeline(self._take(Pipeline.barrier_bytes(stages)), stages, **by_tma)
+            for _ in range(2)
         ]
         # Nothing releases these: waiting for a free stage keeps their writers from overtaking.
-        self.weighted = self._signal(STAGES, reader=Proxy.GENERIC | Proxy.ASYNC)
+        self.weighted = self._signal(stages, reader=Proxy.GENERIC | Proxy.ASYNC)
         self._described = self._signal(_SPLIT_SLOTS, reader=Proxy.GENERIC)
 
     def initialize(self) -> None:
-        for half, pipeline in enumerate(self.loaded):
+        config = self._config
+        arrivals = WARPS * GATHERING_ARRIVALS if config.gathers else 2
+        for half in config.halves:
             # The accumulator releases both halves, and the scorer half 1.
-            pipeline.initialize(2, (1 + half) * WARPS * self._cluster)
+            self.loaded[half].initialize(arrivals, (1 + half) * WARPS * config.cluster)
         for signal, warps in ((self.weighted, WARPS), (self._described, 1)):
             for slot in range(signal.stages):
                 mbarrier.initialize(signal.barriers + slot * BARRIER_BYTES, warps)
 
+    def outlive_partner(self, pipeline: Pipeline, iteration: Int32) -> None:
+        """Waits for every stage, since the other thread block's releases need this one alive."""
+        if self._config.cluster > 1:
+            for stage in range(pipeline.stages):
+                pipeline.wait_empty(iteration + stage)
+
     def stage(self, iteration: Int32) -> Int32:
-        return self._stages + self.loaded[0].slot(iteration) * STAGE.size
+        return self._stages + self.loaded[0].slot(iteration) * self._config.stage.size
+
+    def found_keys(self, iteration: Int32) -> Int32:
+        """Where a word lies for each gathering warp, with a bit set for each key that it found."""
+        return self._found + self.loaded[0].slot(iteration) * (WARPS * 4)
 
     def rescales(self, iteration: Int32, row: Int32) -> Int32:
         """Where a thread's two factors lie, by which the output is multiplied before a block."""
@@ -77,7 +124,8 @@ class SharedStorage(Arena):
 
     def normalizers(self, number: Int32, row: Int32) -> Int32:
         """Where the two factors lie that normalise the output of the `number`th split."""
-        return self._normalizers + (number & 1) * _FACTOR_BYTES + _pair_offset(row)
+        slot = number & (_NORMALIZER_SLOTS[self._config.stages] - 1)
+        return self._normalizers + slot * _FACTOR_BYTES + _pair_offset(row)
 
     def publish_split(self, number: Int32, split: Split) -> None:
         for index, value in enumerate(split):

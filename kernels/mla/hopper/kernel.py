@@ -3,15 +3,13 @@
 - The scorer keeps the latent queries in its registers. That halves what the scores read of shared
   memory, and leaves room there for a third block of keys. It runs the softmax, writes the weights,
   and accumulates the last 64 columns of the output.
-- The accumulator holds the other 448 columns, which is all that a thread's registers allow.
-- The loader's warps fill the stages.
+- The accumulator holds the others. 448 are all that a thread's registers allow.
+- The producer's warps fill the stages, by TMA (loader.py) or by cp.async (gatherer.py).
 
 The scorer hands a block's weights over only as it finishes issuing the next block's scores, so the
 accumulator keeps the tensor cores busy during its softmax. If the next block has not arrived, it
 hands them over at once, which frees the stage for another load.
 """
-
-from typing import Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
@@ -26,45 +24,26 @@ from ...common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ...hardware import mbarrier, memory, tma, wgmma
 from ...hardware.formats import ELEMENT_TYPES
 from ...hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand
+from ...hardware.ptx import select
+from ...hardware.runtime_formats import join
 from ...hardware.warp import first_lane, uniform
-from ..rows import adjust_scores, end_of_plain_keys, finish_rows
-from ..work import LATENT, PARAMETERS, ROTARY, row_tile
-from .config import (
-    BOX,
-    HALVES,
-    ROTARY_OFFSET,
-    STAGE,
-    TILE_KEYS,
-    TILE_ROWS,
-    WARPS,
-    Config,
-    SharedStorage,
-)
-from .loader import WARP_ROWS, Loader
+from ..gather import GATHERED
+from ..rows import CACHE_SCALES, Scales, adjust_scores, end_of_plain_keys, finish_rows, skip_keys
+from ..work import PARAMETERS, ROTARY, Split, SplitWalk, row_tile
+from .config import BOX, TILE_KEYS, TILE_ROWS, WARPS, Config, SharedStorage
+from .gatherer import Gatherer
+from .loader import MAPS, WARP_ROWS, Loader
 from .products import Columns, Steps
 
 # The assembler keeps 26 registers from wgmma, whose operands take 192 and 224 of the first two.
-_SCORER_REGISTERS, _ACCUMULATOR_REGISTERS, _LOADER_REGISTERS = 224, 256, 24
-_ACCUMULATOR_COLUMNS = ((0, 256), (256, 448))  # one run in each half of a stage
-_SCORER_COLUMNS = (448, 512)
+_SCORER_REGISTERS, _ACCUMULATOR_REGISTERS, _PRODUCER_REGISTERS = 224, 256, 24
+_SCORER_COLUMNS = 64
 _SCORER_BARRIER = 1
-_LATENT_STEPS, _STEPS = LATENT // 16, (LATENT + ROTARY) // 16
-_HANDOVER_STEP = 32  # of the next block's scores; on an H100, 24 was 5 to 9% slower, and 36 was 1%
 
 
 def declare(config: Config) -> Declaration:
     return Declaration(
-        parameters={
-            "q_latent_map": "tensor_map",  # (column, head, token, batch)
-            "q_rope_map": "tensor_map",
-            "latent_map": "tensor_map",  # (column, row, batch or page)
-            "rope_map": "tensor_map",
-            "query_heads": "i32",  # in the queries' maps, which may hold all rows as one token
-            "query_run": "i32",  # rows in a box: a power of two up to most_run
-            "key_run": "i32",
-            "key_policy": "i64",  # for L2
-            **PARAMETERS,
-        },
+        parameters={**({**GATHERED, **CACHE_SCALES} if config.gathers else MAPS), **PARAMETERS},
         threads=3 * wgmma.THREADS,
         shared_bytes=SharedStorage(config, base=0).size,
         waits_for_predecessor=True,
@@ -72,7 +51,7 @@ def declare(config: Config) -> Declaration:
             "tile_rows": TILE_ROWS,
             "tile_keys": TILE_KEYS,
             "most_run": WARP_ROWS,
-            "latent_dim": LATENT,
+            "latent_dim": config.latent_dim,
             "rotary_dim": ROTARY,
             "span": BOX.span,
         },
@@ -86,9 +65,10 @@ def run(config: Constexpr, p: Parameters) -> None:
     if warp == 0:
         with cute.arch.elect_one():
             shared.initialize()
-    if warp == 1:
-        for tensor_map in (p.q_latent_map, p.q_rope_map, p.latent_map, p.rope_map):
-            tma.prefetch_descriptor(tensor_map)
+    if const_expr(not config.gathers):
+        if warp == 1:
+            for tensor_map in (p.q_latent_map, p.q_rope_map, p.latent_map, p.rope_map):
+                tma.prefetch_descriptor(tensor_map)
     cute.arch.mbarrier_init_fence()
     if const_expr(config.cluster > 1):
         mbarrier.synchronize_cluster()
@@ -96,8 +76,8 @@ def run(config: Constexpr, p: Parameters) -> None:
     cute.arch.griddepcontrol_launch_dependents()
 
     if warp < WARPS:
-        cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
-        Loader(config, p, shared, warp).run()
+        cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+        _produce(config, p, shared, warp)
     elif warp < 2 * WARPS:
         cute.arch.setmaxregister_increase(_SCORER_REGISTERS)
         cute.arch.griddepcontrol_wait()
@@ -106,6 +86,30 @@ def run(config: Constexpr, p: Parameters) -> None:
         cute.arch.setmaxregister_increase(_ACCUMULATOR_REGISTERS)
         cute.arch.griddepcontrol_wait()
         Accumulator(config, p, shared, warp - 2 * WARPS).run()
+
+
+@cute.jit
+def _produce(config: Constexpr, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
+    """Describes each split to the other warpgroups, and loads its queries and its keys."""
+    loader = _loader(config, p, shared, warp)
+    cute.arch.griddepcontrol_wait()
+    walk = SplitWalk(p, TILE_KEYS)
+    number, iteration = Int32(0), Int32(0)
+    more = Boolean(True)
+    while more:
+        split = Split(*map(uniform, walk.take()))
+        more = split.blocks > 0
+        if warp == 0:
+            shared.publish_split(number, split)
+        if more:
+            loader.load_split(split, iteration)
+            number += 1
+            iteration += 1 + split.blocks
+    loader.finish(iteration)
+
+
+def _loader(config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> Gatherer | Loader:
+    return (Gatherer if config.gathers else Loader)(config, p, shared, warp)
 
 
 def _row_in_tile(warp: Int32) -> Int32:
@@ -121,20 +125,24 @@ class Scorer(Traced):
         self.latent = Steps(element, TILE_KEYS, a_in_registers=True)
         self.rotary = Steps(element, TILE_KEYS)
         self.scores = self.latent.result
-        self.output = Columns(config.dtype, *_SCORER_COLUMNS, weights_in_registers=True)
-        self.queries = cute.make_rmem_tensor(4 * _LATENT_STEPS, Int32)
+        columns = config.latent_dim - _SCORER_COLUMNS, config.latent_dim
+        self.output = Columns(config, *columns, weights_in_registers=True)
+        self.latent_steps = config.latent_dim // 16
+        self.queries = cute.make_rmem_tensor(4 * self.latent_steps, Int32)
+        self.scales = Scales.of_caches(p) if config.gathers else Scales.plain(p)
         self.softmax = Softmax(SIXTEEN_BIT_WEIGHTS)
 
     @cute.jit
     def run(self) -> None:
         p, shared = self.p, self.shared
         number, iteration = Int32(0), Int32(0)
-        scale = positive_scale(p.scale)
+        scale = positive_scale(self.scales.score)
         blocks = shared.await_split(number)
         while blocks > 0:
-            self.take_queries(iteration)
+            self.take_queries(shared.read_split(number), iteration)
             split = shared.read_split(number)
-            key, plain_end = uniform(split.first_key), uniform(end_of_plain_keys(p, split))
+            key = uniform(split.first_key)
+            plain_end = uniform(end_of_plain_keys(p, split, self.scales.score))
             iteration += 1
             self.score(iteration, follows_block=False)
             self.adjust(number, iteration, key, plain_end)
@@ -157,72 +165,107 @@ class Scorer(Traced):
             iteration += 1
             blocks = shared.await_split(number)
 
-    def take_queries(self, iteration: Int32) -> None:
+    def take_queries(self, split: Split, iteration: Int32) -> None:
         """Moves the queries out of their stage. Rows that do not exist become zeros."""
-        shared, lane = self.shared, cute.arch.lane_idx()
-        rows = self.p.partial_rows - row_tile(self.p) * TILE_ROWS - self.warp * 16
+        config, shared, lane = self.config, self.shared, cute.arch.lane_idx()
+        rows = split.tokens * self.p.heads - row_tile(self.p) * TILE_ROWS - self.warp * 16
         kept = [-Int32((lane >> 2) + 8 * r < rows) for r in THREAD_ROWS]
-        for pipeline in shared.loaded:
-            pipeline.wait_full(iteration)
-        for step in range(_LATENT_STEPS):
+        for half in config.halves:
+            shared.loaded[half].wait_full(iteration)
+        for step in range(self.latent_steps):
             words = memory.load_matrices(shared.stage(iteration) + self.operand_offset(step), 4)
             for index, word in enumerate(words):
-                self.queries[4 * step + index] = word & kept[index % 2]
+                self.queries[4 * step + index] = word if config.gathers else word & kept[index % 2]
         own_rows = self.warp * (16 * BOX.span) + lane * 16
         for offset in range(0, 16 * BOX.span, 32 * 16):
-            source = shared.stage(iteration) + ROTARY_OFFSET + own_rows + offset
-            mask = -Int32(offset // BOX.span + (lane >> 3) < rows)
+            source = shared.stage(iteration) + config.rotary_offset + own_rows + offset
+            mask = -Int32((offset // BOX.span + (lane >> 3) < rows) & (self.p.rope_bytes != 0))
             words = [word & mask for word in memory.load_vector(source, Int32, 4)]
             memory.store(shared.rotary_queries + own_rows + offset, *words)
-        # This orders the stores before wgmma's reads, and the loads before the refill.
-        memory.fence_async_proxy()
+        if not config.scorer_fences:
+            # This orders the stores before wgmma's reads, and the loads before the refill.
+            memory.fence_async_proxy()
         self.synchronize()
         self.hand_over(iteration)
         self.release(iteration)
 
-    def score(self, iteration: Int32, follows_block: bool) -> None:
-        shared = self.shared
+    @cute.jit
+    def score(self, iteration: Int32, follows_block: Constexpr) -> None:
+        """The branch encloses all the steps, since one among them makes the assembler serialise."""
+        is_owed = self.await_keys(iteration, self.config.halves[0], Boolean(follows_block))
+        if const_expr(not self.config.gathers):
+            self.multiply_keys(iteration, is_owed, has_ratio=False)
+        elif self.scales.ratio == 1.0:
+            self.multiply_keys(iteration, is_owed, has_ratio=False)
+        else:
+            self.multiply_keys(iteration, is_owed, has_ratio=True)
+
+    def multiply_keys(self, iteration: Int32, is_owed: Boolean, has_ratio: bool) -> None:
+        config, shared, stage = self.config, self.shared, self.shared.stage(iteration)
         queries = self.latent.register_a(self.queries)
-        rotary_queries = self.rotary.shared_a(shared.rotary_queries, BOX, 1)[None, 0, None, 0]
-        keys = self.latent.shared_b(shared.stage(iteration), STAGE, 1)[None, 0, None, 0]
-        is_owed: Any = True if follows_block else None
-        for step in range(_STEPS):
-            if is_owed is not None and step == _HANDOVER_STEP:
-                self.hand_over(iteration - 1, is_owed)
-                is_owed = None
-            if step in (0, _LATENT_STEPS // 2):
-                pipeline = shared.loaded[step > 0]
-                if is_owed is not None:
-                    is_full = pipeline.is_full(iteration)
-                    self.hand_over(iteration - 1, ~is_full & is_owed)
-                    is_owed = is_full & is_owed
-                pipeline.wait_full(iteration)
+        keys = self.latent.shared_b(stage, config.stage, 1)[None, 0, None, 0]
+        warpgroup.fence()
+        for step in range(self.latent_steps):
+            if step == self.latent_steps // 2 and not config.gathers:
+                is_owed = self.await_keys(iteration, 1, is_owed)
                 warpgroup.fence()
-            if step < _LATENT_STEPS:
-                self.latent.step(queries[None, step], keys[None, step], self.scores, step > 0)
-            else:
-                operands = rotary_queries[None, step - _LATENT_STEPS], keys[None, step]
-                self.rotary.step(*operands, self.scores, True)
+            self.latent.step(queries[None, step], keys[None, step], self.scores, step > 0)
+        # On an H100, handing over 8 steps earlier was 5 to 9% slower, and after the rotary ones 1%.
+        self.hand_over(iteration - 1, is_owed)
+        if has_ratio:
+            wgmma.commit()
+            wgmma.wait(0)
+            self.scores.store(self.scores.load() * self.scales.ratio)
+            warpgroup.fence()
+        # With no rotary part, its queries are zeros, and stand in for its keys too.
+        box = select(self.p.rope_bytes != 0, stage + config.rotary_offset, shared.rotary_queries)
+        queries = self.rotary.shared_a(shared.rotary_queries, BOX, 1)[None, 0, None, 0]
+        keys = self.rotary.shared_b(box, BOX, 1)[None, 0, None, 0]
+        for step in range(ROTARY // 16):
+            self.rotary.step(queries[None, step], keys[None, step], self.scores, True)
         wgmma.commit()
         wgmma.wait(0)
 
+    def await_keys(self, iteration: Int32, half: int, is_owed: Boolean) -> Boolean:
+        """Rather than wait with the last block's weights owed, it hands them over."""
+        pipeline = self.shared.loaded[half]
+        is_full = pipeline.is_full(iteration)
+        self.hand_over(iteration - 1, ~is_full & is_owed)
+        pipeline.wait_full(iteration)
+        if self.config.scorer_fences:
+            memory.fence_async_proxy()
+        return is_full & is_owed
+
     @cute.jit
     def adjust(self, number: Int32, iteration: Int32, key: Int32, plain_end: Int32) -> None:
+        scores = by_rows(self.scores)
         if key + TILE_KEYS > plain_end:
             split = self.shared.read_split(number)
-            adjust_scores(self.p, split, self.row(), key, by_rows(self.scores))
-            self.clear_unused_keys(iteration, split.length - key)
+            adjust_scores(self.p, split, self.scales.score, self.row(), key, scores)
+            if const_expr(not self.config.gathers):
+                self.clear_unused_keys(iteration, split.length - key)
+        if const_expr(self.config.gathers):
+            if self.p.is_sparse != 0:
+                self.skip_bad_indices(iteration)
+
+    @cute.jit
+    def skip_bad_indices(self, iteration: Int32) -> None:
+        by_warp = memory.load_vector(self.shared.found_keys(iteration), Int32, WARPS)
+        found = join(by_warp, 2)
+        if (found[0] & found[1]) != -1:
+            skip_keys(by_rows(self.scores), found)
 
     @cute.jit
     def clear_unused_keys(self, iteration: Int32, used: Int32) -> None:
         """Zeroes the keys past the request's end: their weights are zero, but they may be NaN."""
         if used < TILE_KEYS:
             self.synchronize()
-            own_boxes = self.shared.stage(iteration) + self.warp * (2 * BOX.size)
+            boxes = self.config.latent_dim // ROTARY // WARPS
+            own_boxes = self.shared.stage(iteration) + self.warp * (boxes * BOX.size)
             first = used * BOX.span + cute.arch.lane_idx() * 16
             for byte in cutlass.range(first, BOX.size, 32 * 16, unroll=1):
-                memory.store(own_boxes + byte, *[Int32(0)] * 4)
-                memory.store(own_boxes + BOX.size + byte, *[Int32(0)] * 4)
+                for box in range_constexpr(boxes):
+                    memory.store(own_boxes + box * BOX.size + byte, *[Int32(0)] * 4)
             cute.arch.sync_warp()
             memory.fence_async_proxy()
 
@@ -233,7 +276,9 @@ class Scorer(Traced):
         self.synchronize()  # no warp still reads the rotary keys
         self.output.start(shared.stage(iteration), words)
         for step in range(TILE_KEYS // 16):
-            address = shared.stage(iteration) + ROTARY_OFFSET + self.operand_offset(step)
+            address = (
+                shared.stage(iteration) + self.config.rotary_offset + self.operand_offset(step)
+            )
             memory.store_matrices(address, [words[4 * step + i] for i in range(4)])
         address = shared.rescales(iteration, _row_in_tile(self.warp))
         memory.store(address, rescale[0], rescale[1], where=first_column() == 0)
@@ -243,7 +288,7 @@ class Scorer(Traced):
 
     def finish(self, number: Int32, iteration: Int32) -> None:
         split = self.shared.read_split(number)
-        factors = finish_rows(self.p, split, self.row(), self.softmax)
+        factors = finish_rows(self.p, split, self.scales, self.row(), self.softmax)
         address = self.shared.normalizers(number, _row_in_tile(self.warp))
         memory.store(address, *factors, where=first_column() == 0)
         cute.arch.sync_warp()
@@ -272,9 +317,9 @@ class Scorer(Traced):
 class Accumulator(Traced):
     def __init__(self, config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
         self.config, self.p, self.shared, self.warp = config, p, shared, warp
-        self.output = [
-            Columns(config.dtype, *run, weights_in_registers=False) for run in _ACCUMULATOR_COLUMNS
-        ]
+        middle, end = config.latent_dim // 2, config.latent_dim - _SCORER_COLUMNS
+        runs = (0, middle), (middle, end)  # one in each half of a stage
+        self.output = [Columns(config, *run, weights_in_registers=False) for run in runs]
 
     @cute.jit
     def run(self) -> None:
@@ -308,12 +353,13 @@ class Accumulator(Traced):
         memory.fence_async_proxy()
         for columns in self.output:
             columns.start(self.shared.stage(iteration))
-        for half in HALVES:
+        for half in self.config.halves:
             wgmma.wait(1 - half)
             self.release(iteration, half)
 
     def release(self, iteration: Int32, half: int) -> None:
-        self.shared.loaded[half].release_in_cluster(iteration, self.config.cluster)
+        if half in self.config.halves:
+            self.shared.loaded[half].release_in_cluster(iteration, self.config.cluster)
 
     def store(self, number: Int32) -> None:
         row, split = _row_in_tile(self.warp), self.shared.read_split(number)

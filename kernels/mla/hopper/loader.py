@@ -1,4 +1,4 @@
-"""The four warps that fill the stages. Warp w owns half w % 2 of the 32 rows from w // 2 * 32.
+"""Fills the stages by TMA. Warp w owns half w % 2 of the 32 rows from w // 2 * 32.
 
 Each lane loads one run of rows that a TMA box can hold: all 32, or their part of one page. In a
 cluster, a thread block loads only 32 of the keys, and sends them to both thread blocks.
@@ -10,19 +10,30 @@ bytes of its array, the same for all thread blocks. The scorer clears what it mu
 from typing import Any, TypeAlias
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Int32, const_expr, cute, range_constexpr
 
 from aot_build.declaration import Parameters, Traced
 
 from ...common.mask import KeyBlocks
 from ...common.paging import locate_key
+from ...common.parameters import Group
 from ...hardware import ptx, tma
-from ...hardware.warp import uniform
-from ..work import ROTARY, Split, SplitWalk, row_tile
-from .config import BOX, HALF_BOXES, STAGES, TILE_KEYS, TILE_ROWS, Config, SharedStorage
+from ..work import ROTARY, Split, row_tile
+from .config import BOX, TILE_KEYS, TILE_ROWS, Config, SharedStorage
 
 WARP_ROWS = 32
 Corner: TypeAlias = tuple[Int32, ...]  # without its column
+
+MAPS: Group = {
+    "q_latent_map": "tensor_map",  # (column, head, token, batch)
+    "q_rope_map": "tensor_map",
+    "latent_map": "tensor_map",  # (column, row, batch or page)
+    "rope_map": "tensor_map",
+    "query_heads": "i32",  # in the queries' maps, which may hold all rows as one token
+    "query_run": "i32",  # rows in a box: a power of two up to WARP_ROWS
+    "key_run": "i32",
+    "key_policy": "i64",  # for L2
+}
 
 
 class Loader(Traced):
@@ -31,36 +42,26 @@ class Loader(Traced):
         self.half, self.first_row = warp & 1, (warp >> 1) * WARP_ROWS
         first, second = (pipeline.barriers for pipeline in shared.loaded)
         self.pipeline = shared.loaded[0].at(first + self.half * (second - first))
+        self.half_boxes = config.latent_dim // ROTARY // 2
+        self.rotary_boxes = self.half & Int32(p.rope_bytes != 0)
 
     @cute.jit
-    def run(self) -> None:
-        shared = self.shared
-        cute.arch.griddepcontrol_wait()
-        walk = SplitWalk(self.p, TILE_KEYS)
-        number, iteration = Int32(0), Int32(0)
-        more = Boolean(True)
-        while more:
-            split = Split(*map(uniform, walk.take()))
-            more = split.blocks > 0
-            if self.warp == 0:
-                shared.publish_split(number, split)
-            if more:
-                self.load_queries(split, iteration)
-                for block in cutlass.range(split.blocks, unroll=1):
-                    key = KeyBlocks(split.first_key, TILE_KEYS).key(block)
-                    self.load_keys(split, key, iteration + 1 + block)
-                number += 1
-                iteration += 1 + split.blocks
-        if const_expr(self.config.cluster > 1):  # The partner's releases need this one alive.
-            for stage in range_constexpr(STAGES):
-                self.pipeline.wait_empty(iteration + stage)
+    def load_split(self, split: Split, iteration: Int32) -> None:
+        self.load_queries(split, iteration)
+        for block in cutlass.range(split.blocks, unroll=1):
+            key = KeyBlocks(split.first_key, TILE_KEYS).key(block)
+            self.load_keys(split, key, iteration + 1 + block)
+
+    def finish(self, iteration: Int32) -> None:
+        self.shared.outlive_partner(self.pipeline, iteration)
 
     @cute.jit
     def load_queries(self, split: Split, iteration: Int32) -> None:
         p = self.p
         row = self.first_row + cute.arch.lane_idx() * p.query_run
-        token, head = ptx.divide(row_tile(p) * TILE_ROWS + row, p.query_heads)
-        used = self.own_rows(p.partial_rows - row_tile(p) * TILE_ROWS, p.query_run)
+        first = row_tile(p) * TILE_ROWS
+        token, head = ptx.divide(split.first_token * p.heads + first + row, p.query_heads)
+        used = self.own_rows(split.tokens * p.heads - first, p.query_run)
         barrier = self.expect(iteration, used)
         if row < self.first_row + used:
             target = self.shared.stage(iteration) + row * BOX.span
@@ -97,7 +98,9 @@ class Loader(Traced):
         return (ptx.clamp(rows - self.first_row, 0, WARP_ROWS) + run - 1) & -run
 
     def expect(self, iteration: Int32, rows: Int32) -> Int32:
-        barrier = self.pipeline.expect(iteration, (HALF_BOXES + self.half) * BOX.span * rows)
+        barrier = self.pipeline.expect(
+            iteration, (self.half_boxes + self.rotary_boxes) * BOX.span * rows
+        )
         cute.arch.sync_warp()
         return barrier
 
@@ -111,8 +114,8 @@ class Loader(Traced):
         how: Constexpr,
     ) -> None:
         """Loads this warp's half of some rows, from the latent map and the rotary one."""
-        for index in range_constexpr(HALF_BOXES):
-            box = self.half * HALF_BOXES + index
+        for index in range_constexpr(self.half_boxes):
+            box = self.half * self.half_boxes + index
             tma.load_box(maps[0], (box * ROTARY, *corner), target + box * BOX.size, barrier, **how)
-        if self.half == 1:
-            tma.load_box(maps[1], (0, *corner), target + 2 * HALF_BOXES * BOX.size, barrier, **how)
+        if self.rotary_boxes == 1:
+            tma.load_box(maps[1], (0, *corner), target + self.config.rotary_offset, barrier, **how)

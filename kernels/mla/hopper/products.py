@@ -13,7 +13,7 @@ from ...hardware.fragments import by_rows, scale_rows
 from ...hardware.shared_memory import SharedTile
 from ..rows import store_rows
 from ..work import Split
-from .config import BOX, ROTARY_OFFSET, STAGE
+from .config import BOX, Config
 
 
 class Steps(wgmma.Product):
@@ -27,9 +27,9 @@ class Steps(wgmma.Product):
 class Columns(Traced):
     """The output's columns from `first` to `end`."""
 
-    def __init__(self, dtype: str, first: int, end: int, *, weights_in_registers: bool) -> None:
-        self._dtype, self._first = dtype, first
-        element = ELEMENT_TYPES[dtype]
+    def __init__(self, config: Config, first: int, end: int, *, weights_in_registers: bool) -> None:
+        self._config, self._first = config, first
+        element = ELEMENT_TYPES[config.dtype]
         self._product = wgmma.Product(
             element, end - first, a_in_registers=weights_in_registers, transposed=True
         )
@@ -44,13 +44,19 @@ class Columns(Traced):
     def start(self, stage: Int32, words: cute.Tensor | None = None) -> None:
         """Adds a block's weights times its latents. Without `words`, the stage has the weights."""
         if words is None:
-            weights = self._product.shared_a(stage + ROTARY_OFFSET, BOX, 1)[None, 0, None, 0]
+            weights = self._product.shared_a(stage + self._config.rotary_offset, BOX, 1)[
+                None, 0, None, 0
+            ]
         else:
             weights = self._product.register_a(words)
-        values = self._product.shared_b(stage + STAGE.offset(0, self._first * 2), self._tile, 1)
+        values = self._product.shared_b(
+            stage + self._config.stage.offset(0, self._first * 2), self._tile, 1
+        )
         self._product.start(weights, values[None, 0, None, 0], accumulate=True)
         wgmma.commit()
 
     def store(self, p: Parameters, split: Split, row: Int32, factors: list[Float32]) -> None:
         self.scale(factors)
-        store_rows(self._dtype, p, split, row, Int32(self._first), by_rows(self._product.result))
+        store_rows(
+            self._config.dtype, p, split, row, Int32(self._first), by_rows(self._product.result)
+        )

@@ -48,6 +48,7 @@ def store_kv(
     *,
     k_scale: _HeadDivisor | None = None,
     v_scale: _HeadDivisor | None = None,
+    k_scale_cache: Annotated[Array, Updates("pages page_size kv_heads groups")] | None = None,
     stream: Stream | None = None,
 ) -> Any:
     """Writes token i to slot slots[i] of the paged caches, and returns (k_cache, v_cache).
@@ -55,5 +56,7 @@ def store_kv(
     k and v are (tokens, kv_heads, dim), and the caches are (pages, page_size, kv_heads, dim).
     `slots` is int32 or int64, (tokens,) or shorter, and holds page * page_size + offset. A slot
     that is negative or out of range is skipped. The caches receive value / scale, saturated if
-    they are FP8. See docs/cache.md.
+    they are FP8. With `k_scale_cache`, float32 (pages, page_size, kv_heads, dim / 128), the call
+    chooses a scale for each 128 values of each key, stores it there, and returns that array too.
+    See docs/cache.md.
     """

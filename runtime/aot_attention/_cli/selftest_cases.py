@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .. import reference
 from .._arrays.device_array import to_device
 from .._catalog import Kernel
-from .._planning.mla.launch import LATENT, ROTARY
+from .._planning.mla.problem import ROTARY
 from .._planning.reading.options import FP8
 from .comparison import TOLERANCES, Case, Random
 
@@ -155,20 +155,31 @@ def _decode(kernel: Kernel) -> Iterator[Case]:
 
 
 def _mla(kernel: Kernel) -> Iterator[Case]:
-    def case(title: str, rows: int, cache: tuple[int, int], batch: int, **options: Any) -> Case:
-        dtype, widths = str(kernel.config["dtype"]), (LATENT, ROTARY)
-        queries = [Random((batch, 2, rows // 2, width), dtype, _PEAKED) for width in widths]
-        caches = [Random((*cache, width), dtype) for width in widths]
-        options |= {"scale": sum(widths) ** -0.5, "causal": True, "return_lse": True}
-        return Case(title, "mla_decode", (*queries, *caches), options)
+    dtype, widths = str(kernel.config["dtype"]), (kernel.size("latent_dim"), ROTARY)
+    heads = kernel.size("tile_rows") * int(kernel.config.get("cluster", 1)) // 2 - 1
+    common = {"scale": sum(widths) ** -0.5, "return_lse": True}
 
-    rows = kernel.size("tile_rows") * int(kernel.config.get("cluster", 1)) - 2
+    def operands(tokens: tuple[int, ...], cache: tuple[int, int], stored: str = dtype) -> Any:
+        queries = [Random((*tokens, heads, width), dtype, _PEAKED) for width in widths]
+        return *queries, *(Random((*cache, width), stored) for width in widths)
+
+    def case(title: str, arrays: tuple[Random, ...], **options: Any) -> Case:
+        return Case(title, "mla_decode", arrays, {**common, "causal": True, **options})
+
     cache, table = _paging(200, 9)
-    paging = {"cache_seqlens": _ints(200, 9), "page_table": table}
-    yield case("paged", rows, cache, 2, **paging, num_splits=1)
+    paging: dict[str, Any] = {"cache_seqlens": _ints(200, 9), "page_table": table}
+    if kernel.config["gathers"]:
+        scales = {"latent_scale": 0.7, "rope_scale": 0.4}
+        yield case("FP8 pages", operands((2, 2), cache, FP8), **paging, **scales, num_splits=1)
+    else:
+        yield case("contiguous", operands((2, 2), (2, 200)), num_splits=1)
 
-    yield case("one long request", rows, (1, 700), 1, cache_seqlens=_ints(690))
-    yield case("split", rows, cache, 2, **paging, num_splits=2)
+    yield case("one long request", operands((1, 2), (1, 2000)), cache_seqlens=_ints(1990))
+    yield case("split", operands((2, 2), cache), **paging, num_splits=2)
+    packing = {"cu_seqlens_q": _ints(0, 1, 4), "sinks": Random((heads,), "float32")}
+    yield case("packed", operands((4,), cache), **paging, **packing)
+    indices = np.random.default_rng(0).integers(-20, 450, (2, 150), np.int32)
+    yield Case("chosen rows", "sparse_mla", (*operands((2,), cache), indices), common)
 
 
 def _selection(kernel: Kernel, queries: int) -> tuple[Any, ...]:
@@ -239,6 +250,8 @@ def _append(kernel: Kernel) -> Iterator[Case]:
     yield Case("into FP8", "append_kv", (new, new, cache, cache), {**options, "k_scale": 0.03})
     new, slots = Random((4, 2, 128), "bfloat16"), np.array([19, -1, 0, 2**32 + 1], np.int64)
     yield Case("by slots", "store_kv", (new, new, cache, cache, slots), {"v_scale": 0.03})
+    options = {"k_scale_cache": Random((*pages, 2, 1), "float32")}
+    yield Case("with its own scales", "store_kv", (new, new, cache, cache, slots), options)
 
 
 RECIPES: dict[str, Recipe] = {
@@ -281,6 +294,7 @@ HELPERS: dict[str, tuple[str, ...]] = {
     "copy": _FORWARD,
     "decode_combine": ("decode", *_MLA),
     "mla_combine": _MLA,
+    "mla_requests": _MLA,
     "backward_prepare": (*_BACKWARD, "backward_selected"),
     "backward_finish": (*_BACKWARD, "backward_selected"),
     "backward_survey": _BACKWARD,

@@ -34,6 +34,7 @@ __all__ = [
     "segment_ranges",
     "selected_attention",
     "selected_attention_backward",
+    "sparse_mla",
     "store_kv",
 ]
 
@@ -47,5 +48,6 @@ store_kv = _through_xla(_cache.store_kv)
 apply_rotary = _through_xla(_rotary.apply_rotary)
 merge_states = _through_xla(_merge.merge_states)
 mla_decode = _through_xla(_mla.mla_decode)
+sparse_mla = _through_xla(_mla.sparse_mla)
 selected_attention = _through_xla(_sparse.selected_attention)
 selected_attention_backward = _through_xla(_sparse_backward.selected_attention_backward)

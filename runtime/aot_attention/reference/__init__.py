@@ -9,9 +9,10 @@ GPU should work or where it should write (`pack_gqa`, `num_splits`, `max_seqlen_
 from . import nsa
 from ._backward import attention_backward, attention_varlen_backward
 from ._cache import append_kv, store_kv
-from ._decode import attention_with_kvcache, mla_decode
+from ._decode import attention_with_kvcache
 from ._forward import attention, attention_varlen
 from ._merge import merge_states
+from ._mla import mla_decode, sparse_mla
 from ._rotary import apply_rotary
 from ._sparse import selected_attention
 from ._sparse_backward import selected_attention_backward
@@ -29,5 +30,6 @@ __all__ = [
     "nsa",
     "selected_attention",
     "selected_attention_backward",
+    "sparse_mla",
     "store_kv",
 ]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from .._api.types import Array, Stream
 from ._arrays import Floats, capacity, floats, host, integers, segments, stretched
 
+_SCALE_GROUP = 128
 _FP8_MAX = 448.0
 _FP8_SIGNIFICANT_BITS = 4
 _FP8_LEAST_STEP_EXPONENT = -9
@@ -65,20 +66,34 @@ def store_kv(
     *,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    k_scale_cache: Array | None = None,
     stream: Stream | None = None,
-) -> tuple[Floats, Floats]:
+) -> tuple[Floats, ...]:
     """What `aot_attention.store_kv` leaves in the caches, as float64 copies."""
+    places = host(slots).tolist()
+    keys, values = (floats(name, new, 3)[: len(places)] for name, new in (("k", k), ("v", v)))
+    writes = [("k", keys, k_cache, k_scale), ("v", values, v_cache, v_scale)]
+    if k_scale_cache is not None:
+        scales = _group_scales(keys)
+        writes[0] = ("k", keys / scales.repeat(_SCALE_GROUP, axis=-1), k_cache, None)
+        writes.append(("k_scale", scales, k_scale_cache, None))
     results = []
-    for name, new, given, scale in (("k", k, k_cache, k_scale), ("v", v, v_cache, v_scale)):
-        cache, tokens = floats(f"{name}_cache", given, 4), floats(name, new, 3)
+    for name, tokens, given, scale in writes:
+        cache = floats(f"{name}_cache", given, 4)
         divisor = stretched(f"{name}_scale", 1 if scale is None else scale, (cache.shape[2],))
-        places = host(slots).tolist()
-        stored = _stored(tokens[: len(places)], divisor, given)
-        for slot, token in zip(places, stored, strict=True):
+        for slot, token in zip(places, _stored(tokens, divisor, given), strict=True):
             if 0 <= slot < cache.shape[0] * cache.shape[1]:
                 cache[divmod(slot, cache.shape[1])] = token
         results.append(cache)
-    return results[0], results[1]
+    return tuple(results)
+
+
+def _group_scales(keys: Floats) -> Floats:
+    """For each group, the least power of two that brings its numbers within FP8's range."""
+    groups = keys.reshape(*keys.shape[:-1], keys.shape[-1] // _SCALE_GROUP, _SCALE_GROUP)
+    largest = np.fmax.reduce(np.abs(groups), axis=-1, initial=0)
+    scales: Floats = np.exp2(np.ceil(np.log2(np.clip(largest / _FP8_MAX, 2.0**-126, 2.0**120))))
+    return scales
 
 
 def _stored(tokens: Floats, divisor: NDArray[Any], cache: Array) -> Floats:

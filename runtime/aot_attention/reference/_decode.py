@@ -57,33 +57,6 @@ def attention_with_kvcache(
     return Softmax(scores, len(q), q, k).attend_batch(sequences, out_shape, return_lse)
 
 
-def mla_decode(
-    q_latent: Array,
-    q_rope: Array,
-    latent_cache: Array,
-    rope_cache: Array,
-    *,
-    scale: float,
-    cache_seqlens: Array | None = None,
-    page_table: Array | None = None,
-    causal: bool = False,
-    num_splits: int | None = None,
-    return_lse: bool = False,
-    sm_margin: int = 0,
-    out: Array | None = None,
-    lse: Array | None = None,
-    workspace: Array | None = None,
-    stream: Stream | None = None,
-) -> Any:
-    """`aot_attention.mla_decode` in float64."""
-    q = np.concatenate([floats("q_latent", q_latent, 4), floats("q_rope", q_rope, 4)], axis=-1)
-    v = floats("latent_cache", latent_cache, 3)[:, :, None]
-    k = np.concatenate([v, floats("rope_cache", rope_cache, 3)[:, :, None]], axis=-1)
-    sequences = _read(q, k, v, _Slots(cache_seqlens, page_table))
-    softmax = Softmax(Scores(scale, causal), len(q), q, k)
-    return softmax.attend_batch(sequences, (*q.shape[:3], v.shape[3]), return_lse)
-
-
 def _read(q: Floats, k: Floats, v: Floats, slots: _Slots) -> list[Sequence]:
     batch = len(q)
     table = None if slots.page_table is None else host(slots.page_table)

@@ -21,6 +21,7 @@ from ._functions import (
     mla_decode,
     selected_attention,
     selected_attention_backward,
+    sparse_mla,
     store_kv,
 )
 from ._scaled_dot_product import scaled_dot_product_attention
@@ -42,5 +43,6 @@ __all__ = [
     "scaled_dot_product_attention",
     "selected_attention",
     "selected_attention_backward",
+    "sparse_mla",
     "store_kv",
 ]

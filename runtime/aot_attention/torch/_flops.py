@@ -10,7 +10,7 @@ from ._operator import Operator
 
 _COUNTED = (
     *("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"),
-    *("attention_with_kvcache", "mla_decode"),
+    *("attention_with_kvcache", "mla_decode", "sparse_mla"),
 )
 
 
@@ -24,7 +24,7 @@ def _count(operator: Operator, *flat: Any, **_: Any) -> Any:
     named = operator.schema.unflatten(flat)
     if "q_latent" in named:
         q, k, value_dim = named["q_latent"], named["latent_cache"], named["q_latent"].shape[-1]
-        dim = value_dim + named["q_rope"].shape[-1]
+        dim = value_dim + (0 if named["q_rope"] is None else named["q_rope"].shape[-1])
     else:
         q, k, v = (named[name if name in named else f"{name}_cache"] for name in "qkv")
         dim, value_dim = q.shape[-1], v.shape[-1]
@@ -35,8 +35,10 @@ def _count(operator: Operator, *flat: Any, **_: Any) -> Any:
 
 def _pairs(named: dict[str, Any], q: torch.Tensor, k: torch.Tensor) -> Any:
     """Each sequence's queries times its keys, summed. A length that is unknown is at its most."""
+    if "indices" in named:
+        return q.shape[0] * named["indices"].shape[1]
     table, is_packed = named.get("page_table"), q.ndim == 3
-    capacity = k.shape[0] if is_packed else k.shape[1]
+    capacity = k.shape[0] if is_packed and "k" in named else k.shape[1]
     if table is not None:
         capacity = table.shape[1] * k.shape[1]
     rows = q.shape[0] if is_packed else q.shape[0] * q.shape[1]

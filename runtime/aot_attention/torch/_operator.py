@@ -63,7 +63,7 @@ class Operator:
             arguments["return_lse"] = True
         outputs = self.listed(op(*self.schema.flatten(arguments, deterministic)))
         if self.mutated:
-            return tuple([arguments[name] for name in self.mutated])
+            return tuple([arguments[name] for name in self.mutated if arguments[name] is not None])
         results = {name: outputs[i] for i, name in enumerate(self.results)}
         for name in self.destinations:
             if arguments[name] is not None:

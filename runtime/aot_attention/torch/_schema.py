@@ -14,6 +14,10 @@ _NUMBER_TYPES = {bool: "bool", int: "SymInt", float: "float"}
 DETERMINISTIC = "deterministic_backward"  # It is the operator's own, and not the function's.
 # Programs that were exported earlier lack these, so they come last, in this order, with defaults.
 _ADDED = ("sm_margin", "chunk", "key_ranges", "block_mask", "mask_block", "dropout", "seed")
+_ADDED_TO = {
+    "mla_decode": ("cu_seqlens_q", "sinks", "latent_scale", "rope_scale"),
+    "store_kv": ("k_scale_cache",),
+}
 
 
 class Schema:
@@ -29,18 +33,19 @@ class Schema:
         parameters = inspect.signature(function).parameters
         self.function = operation.name
         self.names = tuple(parameters)
+        self._added = (*_ADDED, *_ADDED_TO.get(operation.name, ()))
         self.positional = tuple(n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
         self.defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
         self.kinds: list[tuple[str, int]] = []
         self.slots: dict[str, str] = {}  # name to type
         types = get_type_hints(function)  # These are the annotations without their marks.
         for name in parameters:
-            if name not in omitted and name not in _ADDED:
+            if name not in omitted and name not in self._added:
                 self.kinds.append((name, self._declare(name, types[name], operation)))
         if has_backward_kernel:
             self.slots[DETERMINISTIC] = "bool"
             self.kinds.append((DETERMINISTIC, _ONE))
-        for name in _ADDED:
+        for name in self._added:
             if name in parameters:
                 self.kinds.append((name, self._declare(name, types[name], operation)))
 
@@ -48,7 +53,7 @@ class Schema:
         members = get_args(annotation) or (annotation,)
         number = next((text for kind, text in _NUMBER_TYPES.items() if kind in members), None)
         if name in operation.written:
-            self.slots[name] = f"Tensor({name}!)"
+            self.slots[name] = f"Tensor({name}!)" + "?" * (name in self.defaults)
         elif name in operation.arrays:
             self.slots[name] = "Tensor?" if self.slots else "Tensor"
             if number:
@@ -64,7 +69,7 @@ class Schema:
     def text(self, results: int) -> str:
         parameters = ", ".join(
             f"{kind} {name}={self.defaults.get(name)}"
-            if name.removesuffix("_number") in _ADDED
+            if name.removesuffix("_number") in self._added
             else f"{kind} {name}"
             for name, kind in self.slots.items()
         )

@@ -71,6 +71,18 @@ class Heuristics:
     mla_least_keys_per_row: int = 4
     # The fewest query rows in a TMA box. Fewer need many loads, and more load many zeros.
     mla_least_box_rows: int = 4
+    # MLA's pages are gathered if they give TMA boxes of fewer keys than this.
+    mla_least_key_run: int = 8
+    mla_pairs: bool = True
+    # What a split of MLA costs, as keys: in all, and for each query row of its tile.
+    mla_split_keys: int = 128
+    mla_split_keys_per_row: int = 0
+    # What it costs an MLA call to have any cuts, likewise. With 128 requests of 4,096 keys they
+    # added 10 µs at 16 heads, and 24 µs at 128.
+    mla_cut_keys: int = 192
+    mla_cut_keys_per_row: int = 7
+    # With this many tokens for each partition, sparse MLA never cuts one.
+    mla_sparse_rounds: int = 12
     # On each multiprocessor. More would wait for room beside the main kernel.
     combine_threads: int = 512
     # To skip empty states, a merge must first wait for their LSEs. That pays only above this size,

@@ -14,6 +14,12 @@ _MAX_BLOCKS = 2**31 - 1
 _DIVISOR_NAMES = [(f"extent_{axis}", f"reciprocal_{axis}", f"shift_{axis}") for axis in (1, 2, 3)]
 
 
+def reciprocal_of(divisor: int) -> tuple[int, int]:
+    """With its shift: n // divisor == n * reciprocal >> (62 + shift) for every n below 2^62."""
+    shift = (divisor - 1).bit_length()
+    return ceil_div(1 << 62 + shift, divisor), shift
+
+
 def launch_items(
     builder: PlanBuilder,
     kernel: Kernel,
@@ -31,7 +37,5 @@ def launch_items(
         raise Unsupported(f"{kernel.family} would need {blocks} blocks: split the call")
     space: dict[str, Argument] = {"items": items}
     for names, extent in zip(_DIVISOR_NAMES, extents[1:], strict=True):
-        # n // extent == n * reciprocal >> (62 + shift) for every n below 2^62.
-        shift = (extent - 1).bit_length()
-        space.update(zip(names, (extent, ceil_div(1 << 62 + shift, extent), shift), strict=True))
+        space.update(zip(names, (extent, *reciprocal_of(extent)), strict=True))
     builder.launch(kernel, blocks, {**space, **arguments}, feeds=feeds)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..._errors import InvalidArgument, Unsupported
 from ..._plan import Argument, Call, Plan, Scalar
 from ..core.arguments import strided
-from ..core.builder import PlanBuilder, ceil_div
+from ..core.builder import PlanBuilder, ceil_div, round_up
 from ..core.items import DTYPE_CODES, launch_items
 from ..core.problem import UNBOUNDED
 from ..core.view import View
@@ -13,6 +13,7 @@ from ..reading.checks import broadcast, check_dtype, check_element_alignment, ex
 from ..reading.options import FP8
 from ..reading.tokens import read_sequences, read_tokens
 
+_WARP = 32
 # The parameters that take a token to its slot. Each function gives only its own.
 _NO_PLACES = {
     **strided("slots", None, "row"),
@@ -71,24 +72,49 @@ def _launch(
 ) -> None:
     """The new keys and values are (batch, rows, kv_heads, dim). `places` finds their slots."""
     (k, v), (k_cache, v_cache), call = new, caches, builder.call
-    is_scaled = any(name in call.arrays or name in call.scalars for name in ("k_scale", "v_scale"))
-    if is_scaled and k.dtype == FP8:
+    if k.dtype == FP8 and any(_is_scaled(call, name) for name in "kv"):
         raise Unsupported(
             f"k and v are {FP8} already, and are stored as they are: "
             "leave out k_scale and v_scale, or pass float16 or bfloat16 values"
         )
+    kernel = builder.kernel("append")
+    scale_cache = _read_scale_cache(builder, k_cache, kernel.size("group_columns"))
     arguments = {
         **places,
         **_operand_arguments(builder, k, k_cache, scales_shape),
         **_operand_arguments(builder, v, v_cache, scales_shape),
         "dtype": DTYPE_CODES[k.dtype],
-        "cache_dtype": DTYPE_CODES[k_cache.dtype],
-        "converts": int(is_scaled or k.dtype != k_cache.dtype),
+        **strided("k_scale_cache", scale_cache, "page", "row", "head", "group"),
     }
-    kernel = builder.kernel("append")
     columns = kernel.size("item_columns")
     vectors = ceil_div(k.shape[3], columns) + ceil_div(v.shape[3], columns)
+    if scale_cache is not None:
+        vectors = round_up(vectors, _WARP)
     launch_items(builder, kernel, (*k.shape[:3], vectors), arguments)
+
+
+def _is_scaled(call: Call, name: str) -> bool:
+    return any(
+        key in call.arrays or key in call.scalars
+        for key in (f"{name}_scale", f"{name}_scale_cache")
+    )
+
+
+def _read_scale_cache(builder: PlanBuilder, k_cache: View, group: int) -> View | None:
+    call = builder.call
+    if "k_scale_cache" not in call.arrays:
+        return None
+    if "k_scale" in call.arrays or "k_scale" in call.scalars:
+        raise InvalidArgument("with k_scale_cache the call chooses the scales: leave out k_scale")
+    *rows, dim = k_cache.shape
+    if k_cache.dtype != FP8 or dim % group:
+        raise InvalidArgument(
+            f"k_scale_cache needs a {FP8} k_cache whose dim is a multiple of {group}, not a "
+            f"{k_cache.dtype} one of {dim}"
+        )
+    shape = (*rows, dim // group)
+    exact(builder, "k_scale_cache", shape, "float32")
+    return builder.result("k_scale_cache", shape, "float32")
 
 
 def _read_caches(builder: PlanBuilder, k: View, v: View, paged: bool) -> list[View]:
@@ -98,8 +124,8 @@ def _read_caches(builder: PlanBuilder, k: View, v: View, paged: bool) -> list[Vi
     check_dtype("v", v, k.dtype)
     axes = (*(("pages", "page_size") if paged else ("batch", "capacity")), "kv_heads", "dim")
     caches = [required(builder, name, axes) for name in ("k_cache", "v_cache")]
-    check_dtype("k_cache", caches[0], *dict.fromkeys((k.dtype, FP8)))
-    check_dtype("v_cache", caches[1], caches[0].dtype)
+    for cache in caches:
+        check_dtype(cache.address.buffer, cache, *dict.fromkeys((k.dtype, FP8)))
     shapes = {name: spec.shape for name, spec in builder.call.arrays.items()}
     for first, second in (("k", "v"), ("k_cache", "v_cache")):
         if shapes[first][:-1] != shapes[second][:-1]:
@@ -131,6 +157,8 @@ def _operand_arguments(
         **strided(f"{name}_scales", scales, "batch", "head"),
         scale: Scalar(scale) if scale in builder.call.scalars else 1.0,
         f"{name}_dim": new.shape[3],
+        f"{name}_cache_dtype": DTYPE_CODES[cache.dtype],
+        f"{name}_converts": int(_is_scaled(builder.call, name) or new.dtype != cache.dtype),
     }
 
 

@@ -1,0 +1,286 @@
+"""Gathers rows into a stage by cp.async, and widens FP8 rows where they land.
+
+Each warp has its own rows of the stage, so it need wait for nobody between copying and widening.
+Eight lanes copy 128 bytes of a row, and so a pass takes four rows. A group of 128 FP8 values will
+fill two boxes. It lands in the second of them, and its scale in the first:
+
+    box        0          1           2          3           ...   8
+    landed     scale 0    0 to 127    scale 1    128 to 255  ...   rotary
+    widened    0 to 63    64 to 127   128 to 191 192 to 255  ...   rotary
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from aot_build.declaration import Parameters, Traced
+
+from ..common.arrays import address_in, load_entry
+from ..common.parameters import Group, strided
+from ..hardware import memory, ptx
+from ..hardware.formats import pack_pair, unpack_pair, widen_fp8, widen_fp8_by_bits
+from ..hardware.memory import VECTOR_BYTES
+from ..hardware.ptx import select
+from ..hardware.shared_memory import SharedTile
+from ..hardware.target import Target
+from ..hardware.warp import address_from_lane, reread_lane
+from .work import Split
+
+PASS_ROWS = 4
+_SPAN = 128
+_ROPE_LANE = 16
+_BOXES_AHEAD = 2
+
+GATHERED: Group = {
+    **strided("q_latent", "batch", "row", "head"),
+    **strided("q_rope", "batch", "row", "head"),
+    **strided("latent_cache", "page", "row"),  # The caches' strides count bytes.
+    **strided("rope_cache", "page", "row"),
+    **strided("group_scales", "page", "row", "group"),  # float32; null if the rows have none
+    "latent_bytes": "i32",  # of an element
+    "page_reciprocal": "i64",  # n // page_size == n * page_reciprocal >> (62 + page_shift)
+    "page_shift": "i32",
+    "is_sparse": "i32",  # If so, an entry of the table is a slot, and a bad one is skipped.
+}
+
+
+class Place(NamedTuple):
+    """A key's indices on the first two axes of the caches. The page is -1 if there is no key."""
+
+    page: Int32
+    row: Int32
+
+
+def look_up(p: Parameters, split: Split, key: Int32) -> Int32:
+    """Starts to load a key's entry of the page table. It is apart from `locate` to be early."""
+    entry = select(p.is_sparse != 0, key, _page_of(p, key))
+    is_listed = (p.page_table != 0) & (key < split.length)
+    return load_entry(p, "page_table", is_listed, batch=split.batch, page=entry)
+
+
+def locate(p: Parameters, split: Split, key: Int32, entry: Int32) -> Place:
+    is_sparse = p.is_sparse != 0
+    slot = select(is_sparse, ptx.maximum(entry, 0), key)
+    slot_page = _page_of(p, slot)
+    page = select(p.page_table != 0, ptx.clamp(entry, 0, p.pages - 1), split.batch)
+    page = select(is_sparse, select((entry >= 0) & (slot_page < p.pages), slot_page, -1), page)
+    return Place(select(key < split.length, page, -1), slot - slot_page * p.page_size)
+
+
+def _page_of(p: Parameters, slot: Int32) -> Int32:
+    return Int32(ptx.high_product((Int64(slot) & 0xFFFFFFFF) << 2, p.page_reciprocal, p.page_shift))
+
+
+def has_fp8(p: Parameters) -> Boolean:
+    return (p.latent_bytes == 1) | (p.rope_bytes == 1)
+
+
+class Rows(NamedTuple):
+    """A run of a stage's rows: 4, 8 or 16 of them, from a multiple of that."""
+
+    first: Int32
+    count: int
+
+
+class Gather(Traced):
+    """One warp's rows of a stage. What does not exist becomes zeros.
+
+    It takes the latents of `latent_rows` only, which are all its rows or a part of them.
+    """
+
+    def __init__(
+        self,
+        p: Parameters,
+        dtype: str,
+        target: Target,
+        tile: SharedTile,
+        rows: Rows,
+        latent_rows: Rows,
+    ) -> None:
+        self._p, self._dtype, self._target, self._tile = p, dtype, target, tile
+        self._rows, self._latent_rows, self._latent_boxes = rows, latent_rows, tile.boxes - 1
+
+    def own_row(self) -> Int32:
+        """The row of the stage whose key this lane looks up."""
+        return self._rows.first + (reread_lane() & (self._rows.count - 1))
+
+    @cute.jit
+    def copy_queries(self, stage: Int32, split: Split, first: Int32) -> None:
+        """Copies the request's rows from `first` on."""
+        p = self._p
+        for turn in cutlass.range(0, self._rows.count, PASS_ROWS, unroll=1):
+            lane = _Lane.of(self._rows.first + turn, stage)
+            token, head = ptx.divide(first + lane.row, p.heads)
+            place = {"batch": split.batch, "row": split.first_token + token, "head": head}
+            latent = select(token < split.tokens, address_in(p, "q_latent", 2, **place), 0)
+            rope = select(token < split.tokens, address_in(p, "q_rope", 2, **place), 0)
+            self._copy(lane, lane.chunk, range(self._latent_boxes), latent)
+            self._copy(lane, lane.chunk, [self._latent_boxes], rope)
+
+    def find_source(self, own: Place) -> Int64:
+        """Lanes 0 to 15 get the address of their key's latent, and the others of its rotary part.
+
+        It is null if there is none.
+        """
+        latent, rope = (
+            address_in(self._p, name, 1, page=own.page, row=own.row)
+            for name in ("latent_cache", "rope_cache")
+        )
+        return select(own.page >= 0, select(reread_lane() < _ROPE_LANE, latent, rope), 0)
+
+    @cute.jit
+    def copy_keys(self, stage: Int32, own: Place, source: Int64) -> None:
+        """`own` is where the key of `own_row` lies, and `source` is from `find_source`."""
+        if self._p.latent_bytes == 2:
+            self._copy_latents(stage, source, False)
+        else:
+            if self._p.group_scales != 0:
+                self._copy_scales(stage, own)
+            self._copy_latents(stage, source, True)
+        self._copy_ropes(stage, source)
+
+    def _copy_latents(self, stage: Int32, source: Int64, is_fp8: bool) -> None:
+        for lane, own in self._passes(stage, self._latent_rows, source, 0):
+            if is_fp8:
+                self._copy(lane, lane.landing, range(1, self._latent_boxes, 2), own)
+            else:
+                self._copy(lane, lane.chunk, range(self._latent_boxes), own)
+
+    def _copy_ropes(self, stage: Int32, source: Int64) -> None:
+        size = self._p.rope_bytes
+        for lane, own in self._passes(stage, self._rows, source, _ROPE_LANE):
+            target = select(size == 2, lane.chunk, lane.landing)
+            self._copy(lane, target, [self._latent_boxes], own, lane.column < 4 * size)
+
+    def _passes(
+        self, stage: Int32, rows: Rows, source: Int64, first_lane: int
+    ) -> list[tuple["_Lane", Int64]]:
+        """The lane's place in each pass, and its row's address. The shuffles all come first."""
+        first = _Lane.of(rows.first, stage)
+        holder = first.row - self._rows.first + first_lane
+        turns = range(0, rows.count, PASS_ROWS)
+        return [(first.below(turn), address_from_lane(source, holder + turn)) for turn in turns]
+
+    def _copy(
+        self,
+        lane: "_Lane",
+        target: Int32,
+        boxes: Sequence[int],
+        source: Int64,
+        where: Boolean | bool = True,
+    ) -> None:
+        """Copies a run of 128 bytes to each of these boxes."""
+        exists, source = (source != 0) & where, source + Int64(lane.column * VECTOR_BYTES)
+        for run, box in enumerate(boxes):
+            memory.copy_vector(target + self._box(box), source + run * _SPAN, exists, True)
+
+    def _copy_scales(self, stage: Int32, own: Place) -> None:
+        """The lanes that looked a key up share its groups."""
+        row, rows, groups = self.own_row(), self._latent_rows, self._latent_boxes // 2
+        is_own = (row >= rows.first) & (row < rows.first + rows.count)
+        target = _Lane(row, Int32(0), stage + row * _SPAN).scale
+        for first in range(0, groups, 32 // self._rows.count):
+            group = first + (reread_lane() >> (self._rows.count.bit_length() - 1))
+            source = address_in(self._p, "group_scales", 4, page=own.page, row=own.row, group=group)
+            wanted = is_own & (group < groups)
+            memory.copy_word(target + group * self._box(2), source, own.page >= 0, wanted)
+
+    @cute.jit
+    def widen(self, stage: Int32) -> None:
+        """The lanes must have waited for their copies to this stage."""
+        p = self._p
+        cute.arch.sync_warp()
+        if p.latent_bytes == 1:
+            if p.group_scales != 0:
+                self._widen_passes(stage, True, True)
+            else:
+                self._widen_passes(stage, True, False)
+        if p.rope_bytes == 1:
+            self._widen_passes(stage + self._box(self._latent_boxes), False, False)
+
+    @cute.jit
+    def _widen_passes(self, first_box: Int32, is_latent: Constexpr, is_scaled: Constexpr) -> None:
+        rows = self._latent_rows if const_expr(is_latent) else self._rows
+        boxes = self._latent_boxes if const_expr(is_latent) else 1
+        first = rows.first
+        for turn in cutlass.range(0, rows.count, PASS_ROWS, unroll=1):
+            self._widen_row(_Lane.of(first + turn, first_box), boxes, is_scaled)
+
+    def _widen_row(self, lane: "_Lane", boxes: int, is_scaled: bool) -> None:
+        """A lane makes its vector of each box from 8 bytes, which it loads some boxes ahead."""
+
+        def load(box: int) -> list[Int32]:
+            landed = self._box(min(box | 1, boxes - 1))
+            return memory.load_vector(lane.halves[box & 1] + landed, Int32, 2)
+
+        def load_scale(box: int) -> Float32 | None:
+            return memory.load(lane.scale + self._box(box), Float32) if is_scaled else None
+
+        loaded = [load(box) for box in range(min(_BOXES_AHEAD, boxes))]
+        scales = [load_scale(0)]
+        for box in range(boxes):
+            wide = [
+                pair for word in loaded[box] for pair in self._widen_word(word, scales[box // 2])
+            ]
+            if box + _BOXES_AHEAD < boxes:
+                loaded.append(load(box + _BOXES_AHEAD))
+            if box % 2 == 0 and box + 2 < boxes:
+                scales.append(load_scale(box + 2))
+            cute.arch.sync_warp()  # The other lanes have read what this store overwrites.
+            memory.store(lane.chunk + self._box(box), *wide)
+
+    def _widen_word(self, word: Int32, scale: Float32 | None) -> list[Int32]:
+        """Four values times their scale, rounded once."""
+        if const_expr(self._target.has_fp8_conversions):
+            if scale is None:
+                return widen_fp8(self._dtype, word)
+            halves, factor = widen_fp8("float16", word), scale
+        else:
+            halves = [widen_fp8_by_bits(word, first, first + 1) for first in (0, 2)]
+            factor = Float32(256.0) if scale is None else scale * 256.0
+        pairs = [unpack_pair("float16", half) for half in halves]
+        return [pack_pair(self._dtype, first * factor, second * factor) for first, second in pairs]
+
+    def _box(self, box: int) -> int:
+        return box * self._tile.box_bytes
+
+
+class _Lane(NamedTuple):
+    """A lane's row and its place among that row's eight lanes, with its addresses in box 0.
+
+    Odd rows land with their halves exchanged, so that the loads of two rows share no bank.
+    """
+
+    row: Int32
+    column: Int32
+    start: Int32  # of the row
+
+    @staticmethod
+    def of(first_row: Int32, stage: Int32) -> "_Lane":
+        lane = reread_lane()
+        row = first_row + (lane >> 3)
+        return _Lane(row, lane & 7, stage + row * _SPAN)
+
+    def below(self, rows: int) -> "_Lane":
+        return _Lane(self.row + rows, self.column, self.start + rows * _SPAN)
+
+    @property
+    def chunk(self) -> Int32:
+        """Of its eight 16-bit values."""
+        return self.start + (self.column ^ (self.row & 7)) * VECTOR_BYTES
+
+    @property
+    def landing(self) -> Int32:
+        """Of the sixteen FP8 values that it copies."""
+        return self.start + (self.column ^ (self.row & 1) * 4) * VECTOR_BYTES
+
+    @property
+    def halves(self) -> list[Int32]:
+        """Of the eight FP8 values that it widens, in each half of a group."""
+        return [self.start + self.column * 8 + ((self.row ^ half) & 1) * 64 for half in (0, 1)]
+
+    @property
+    def scale(self) -> Int32:
+        return self.start + (self.row & 3) * 4
