@@ -47,6 +47,24 @@ def test_results_gradients_and_layouts_are_torchs(device, active, layout, is_mas
         close(ours, theirs)
 
 
+@pytest.mark.parametrize("kv_heads", [2, 1])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads_first", "tokens_first"])
+@pytest.mark.parametrize(
+    ("dtype", "dim", "tolerance"), [(torch.float32, 64, 2e-5), (torch.bfloat16, 512, 4e-2)]
+)
+def test_float32_and_wide_heads(device, active, dtype, dim, tolerance, order, kv_heads):
+    drawn = [random(device, 1, heads, 9, dim, dtype=dtype) for heads in (2, kv_heads, kv_heads)]
+    inputs = [tensor.permute(order).contiguous().permute(order) for tensor in drawn]
+    call = partial(sdpa, is_causal=True, enable_gqa=True)
+    expected, strides = with_gradients(call, *[t.double() for t in inputs]), call(*inputs).stride()
+    with active() as activation:
+        actual = with_gradients(call, *inputs)
+    assert (activation.served, activation.left) == (1, {})
+    assert actual[0].stride()[1:] == strides[1:]
+    for ours, theirs in zip(actual, expected, strict=True):
+        close(ours, theirs, tolerance)
+
+
 def test_grouped_heads_other_widths_and_a_masks_gradient(device, active):
     shapes = (1, 4, 5, 64), (1, 2, 16, 64), (1, 2, 16, 32), (1, 4, 5, 16)
     inputs, call = [random(device, *shape) for shape in shapes], partial(sdpa, enable_gqa=True)
@@ -97,6 +115,38 @@ def test_multihead_attention(device, active, is_training):
         layer.bfloat16()
         close(call(x), expected)
     assert activation.served == 2 and torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)]
+)
+def test_multihead_attention_with_masks_and_dropout(device, active, backend):
+    """With one-hot values and projections that change nothing, the output is the weights."""
+    layer = torch.nn.MultiheadAttention(64, 1, dropout=0.5, bias=False, batch_first=True)
+    layer.in_proj_weight.data, layer.out_proj.weight.data = (
+        torch.eye(64).repeat(3, 1),
+        torch.eye(64),
+    )
+    layer.to(device, torch.bfloat16)
+    x, values = random(device, 2, 64, 64) / 2, torch.eye(64).expand(2, -1, -1).to(device).bfloat16()
+    future = torch.ones(64, 64, dtype=torch.bool, device=device).triu(1)
+    padding = torch.arange(64, device=device) >= torch.tensor([[64], [40]], device=device)
+
+    def call(values):
+        masks = {"key_padding_mask": padding, "attn_mask": future}
+        return layer(x, x, values, **masks, need_weights=False)[0]
+
+    layer.eval()
+    weights = call(values)
+    layer.train()
+    with active() as activation:
+        function = torch.compile(call, fullgraph=True, backend=backend) if backend else call
+        out, again = function(values.requires_grad_()), function(values)
+        [gradient] = torch.autograd.grad(out.sum(), values)
+    assert activation.served and not activation.left and not out.equal(again)
+    assert 0.45 < (out != 0).sum() / (weights != 0).sum() < 0.55
+    close(out, 2 * weights * (out != 0))
+    close(gradient[..., 0], out.sum(1))
 
 
 def test_what_is_not_served_stays_with_torch_and_is_counted(device, active):

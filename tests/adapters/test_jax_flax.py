@@ -59,6 +59,17 @@ def test_decoding_gives_the_causal_result(make):
 
 
 @EACH_KIND
+def test_a_default_layer_trains_in_float32(make):
+    x = single(2, 9, 128)
+
+    def gradient(layer):
+        return jax.grad(lambda x: jnp.square(layer(x)).sum())(x)
+
+    with jax.default_matmul_precision("highest"):
+        close(gradient(make(x, attention_fn=flax_attention)), gradient(make(x)), 1e-4)
+
+
+@EACH_KIND
 def test_dropout_follows_the_layers_settings(make):
     x, settings = single(2, 9, 128), {"dtype": jnp.bfloat16, "dropout_rate": 0.5}
     expected = make(x, **settings)(x, deterministic=True)

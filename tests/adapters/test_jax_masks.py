@@ -12,7 +12,7 @@ import aot_attention.jax as adapter
 from aot_attention import InvalidArgument, reference
 from aot_attention.jax._calls import _compiled
 
-from .calls import half
+from .calls import half, single
 from .test_jax import close
 from .test_jax_sharding import BOTH, collectives, mesh, placed  # noqa: F401
 
@@ -38,6 +38,12 @@ def test_masks_and_dropout_reach_both_passes(rng):
     options = {"chunk": 50, "mask_block": 64, "dropout": 0.25}
     actual = jax.jit(partial(with_gradients, adapter.attention, **options))(**arrays)
     close(actual, by_reference(**arrays, **options), 4e-2)
+
+
+def test_float32_is_accurate_in_both_passes():
+    q, k, v = single(3, 1, 20, 2, 64)
+    actual = with_gradients(adapter.dot_product_attention, q, k, v, is_causal=True)
+    close(actual, by_reference(q, k, v, causal=True), 2e-5)
 
 
 def test_every_kind_of_seed_shares_one_program():

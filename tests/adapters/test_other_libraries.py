@@ -33,6 +33,26 @@ def test_a_diffusion_transformer_and_its_vae(device, active):
     assert (activation.served, activation.left) == (2, {})
 
 
+def test_diffusers_cross_attention_with_a_mask(device, active):
+    pytest.importorskip("diffusers")
+    from diffusers.models.attention_processor import Attention
+
+    layer = Attention(64, cross_attention_dim=32, heads=2).to(device, torch.bfloat16)
+    x, text = random(device, 2, 9, 64).requires_grad_(), random(device, 2, 7, 32)
+    mask = torch.zeros(2, 1, 7).to(x)
+    mask[1, :, 3:] = -10000
+
+    def results():
+        out = layer(x, text, attention_mask=mask)
+        return out, *torch.autograd.grad(out.square().sum(), x)
+
+    expected = results()
+    with active() as activation:
+        for pair in zip(results(), expected, strict=True):
+            close(*pair, 4e-2)
+    assert (activation.served, activation.left) == (1, {})
+
+
 @pytest.mark.parametrize("name", ["ring_flash_attn", "ring_flash_attn_varlen"])
 def test_ring_attention_on_one_rank(device, install, monkeypatch, request, name):
     if importlib.util.find_spec("ring_flash_attn") is None:
@@ -64,6 +84,19 @@ def test_ring_attention_on_one_rank(device, install, monkeypatch, request, name)
         *(torch.autograd.grad(y, inputs, weights) for y in (out, expected)), strict=True
     ):
         close(*pair)
+
+
+@pytest.mark.gpu
+def test_timm_with_a_mask_and_dropout(device, active):
+    layers = pytest.importorskip("timm.layers")
+    layer = layers.Attention(128, num_heads=2, attn_drop=0.3).to(device, torch.bfloat16)
+    x, mask = random(device, 1, 30, 128), (random(device, 30, 30) > 0).fill_diagonal_(True)
+    expected = layer.eval()(x, attn_mask=mask)
+    with active() as activation:
+        close(layer(x, attn_mask=mask), expected)
+        drawn = layer.train()(x.expand(4096, -1, -1), attn_mask=mask)
+    assert (activation.served, activation.left) == (2, {}) and not drawn[0].equal(drawn[1])
+    close(drawn.float().mean(0, keepdim=True), expected, 5e-2)
 
 
 VISION = """

@@ -13,6 +13,7 @@ from aot_attention import Unsupported, _native
 from aot_attention._arrays.frameworks import GradientRefused
 from aot_attention._launch import binding
 from aot_attention.compat import flash_attn, flash_attn_3
+from aot_attention.torch._heads_first import attend_heads_first
 from aot_attention.torch._operator import OPERATORS, Operator
 from aot_attention.torch._schema import Schema
 
@@ -281,3 +282,13 @@ def test_a_gradient_that_does_not_exist_is_an_error(device):
         adapter.append_kv(k, v, torch.zeros_like(k), torch.zeros_like(v), cache_seqlens=lengths)
     with pytest.raises(Unsupported, match=r"q requires grad.*aot_attention\.torch"):
         aot_attention.attention(q, k, v)
+
+
+def test_a_models_gradients_have_their_tokens_outside_whatever_its_cache_did(device):
+    q = random(device, 1, 2, 9, 64).requires_grad_()
+    out = attend_heads_first(q, q, q.clone(), {}, order=None)
+    with torch.no_grad():
+        gradients = out.grad_fn.apply(torch.ones_like(out))[1:]
+    assert len(gradients) == 3
+    for gradient in gradients:
+        assert gradient.transpose(1, 2).is_contiguous()
