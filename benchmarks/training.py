@@ -5,6 +5,7 @@ python -m benchmarks.training [--kernels DIR] [--json FILE]
 
 import argparse
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -31,18 +32,19 @@ _SMOLLM2_135M = {
     "tie_word_embeddings": True,
 }
 _BATCHES = ((8, 1024), (4, 2048), (1, 8192))
+_STEPS = 21  # Single steps differ by a few percent, which is more than the two attentions do.
 
 
 def race(
     calls: Mapping[str, Callable[[], object]], rounds: int, burst: int, waits: bool
 ) -> dict[str, float]:
-    """The median seconds of each call. They take turns, so that all meet the same host.
+    """The median seconds of each call. They take shuffled turns, so that all meet the same host.
 
     The clock stops once the GPU has finished if `waits`, and otherwise when the calls return.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(2 + rounds):  # The first two warm up.
-        for name, call in calls.items():
+        for name, call in random.sample(list(calls.items()), len(calls)):
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(burst):
@@ -95,7 +97,7 @@ def step_seconds() -> dict[str, dict[str, float]]:
             "torch's SDPA": partial(step, "sdpa", tokens),
             "our implementation": partial(step, register(), tokens),
         }
-        figures[f"step on {shape[0]} × {shape[1]} tokens"] = race(calls, 9, burst=1, waits=True)
+        figures[f"step on {shape[0]} × {shape[1]} tokens"] = race(calls, _STEPS, 1, waits=True)
     return figures
 
 
