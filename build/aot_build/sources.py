@@ -87,6 +87,8 @@ def snapshot(original: Path) -> Iterator[Sources]:
     with tempfile.TemporaryDirectory(prefix="aot-build-") as scratch:
         root = Path(scratch) / "kernels"
         shutil.copytree(original, root, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        # The original has none, so that in a clone it does not hide an installed `kernels`.
+        (root / "__init__.py").touch()
         spec = importlib.machinery.ModuleSpec(_ALIAS, None, is_package=True)
         spec.submodule_search_locations = [str(root)]
         sys.modules[_ALIAS] = importlib.util.module_from_spec(spec)
