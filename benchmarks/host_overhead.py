@@ -98,10 +98,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", help="a folder of kernels to use in place of the package's")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
+    parser.add_argument(
+        "--no-exchange-api", action="store_true", help="read tensors as in torch 2.4 to 2.9"
+    )
     parser.add_argument("--first", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs a GPU and a CUDA build of torch\n")
+    if options.no_exchange_api:
+        torch.Tensor.__dlpack_c_exchange_api__ = None
     if options.first:
         print(_time_first_result(options.kernels))
         return 0

@@ -175,6 +175,24 @@ def test_a_torch_from_before_the_exchange_api():
     with torch.no_grad():
         out = aot_attention.attention(q.as_subclass(older).requires_grad_(), k, v)
     assert_right(out, q, k, v)
+    cache = k.to(torch.float8_e4m3fn)
+    old_cache = cache.as_subclass(older)
+    decode = aot_attention.attention_with_kvcache
+    assert decode(q[:, :1], old_cache, old_cache).equal(decode(q[:, :1], cache, cache))
+
+
+def test_a_tensor_beside_another_librarys_first_array_is_waited_for():
+    q, k, v = operands()
+    first, late = (
+        aot_attention.to_device(q.float().cpu(), "bfloat16"),
+        torch.full_like(k, torch.nan),
+    )
+    aot_attention.attention(first, late, v).numpy()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_CYCLES)
+        late.copy_(k)
+        out = aot_attention.attention(first, late, v)
+        assert_right(torch.from_dlpack(out), q, k, v)
 
 
 def test_an_unknown_producer_is_waited_for_and_gets_a_device_array():

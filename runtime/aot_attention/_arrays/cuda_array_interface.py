@@ -27,10 +27,16 @@ def gpu_holding(name: str, interface: dict[str, Any]) -> int:
     return gpu
 
 
-def as_capsule(name: str, array: Any, stream: int) -> Any:
-    """A DLPack capsule. As in `__dlpack__`, `stream` waits for the array's, unless it is -1."""
-    from .memory import wait_for_stream
+def order_after(gpu: int, stream: int, own: int) -> None:
+    """As in `__dlpack__`, the consumer's stream waits for the array's own, unless it is -1."""
+    if stream not in (own, -1) and not _native.is_capturing(gpu, stream):
+        from .memory import wait_for_stream
 
+        wait_for_stream(gpu, stream, own)
+
+
+def as_capsule(name: str, array: Any, stream: int) -> Any:
+    """A DLPack capsule, for use on `stream`."""
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise Unsupported(f"{name} is a masked array: fill in its masked elements")
@@ -48,8 +54,8 @@ def as_capsule(name: str, array: Any, stream: int) -> Any:
             raise InvalidArgument(f"{name}'s strides, {byte_strides}, are not whole elements")
         strides = tuple(stride // item for stride in byte_strides)
     gpu, own = gpu_holding(name, interface), interface.get("stream")
-    if own is not None and stream not in (own, -1) and not _native.is_capturing(gpu, stream):
-        wait_for_stream(gpu, stream, own)
+    if own is not None:
+        order_after(gpu, stream, own)
     address, is_read_only = interface["data"]
     layout = shape, strides, PACKED[dtype], address or 0
     return _native.export_array(array, layout, gpu, True, is_read_only)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 from .. import _native
 from .._errors import Error, InvalidArgument, Unsupported, _CannotAllocate
 from .._plan import WORKSPACE, ArraySpec
-from .cuda_array_interface import as_capsule, gpu_holding, has_only_the_interface
+from .._versions import check_version
+from .cuda_array_interface import as_capsule, gpu_holding, has_only_the_interface, order_after
 from .device_array import DeviceArray, allocate
-from .dtypes import Layout, is_number_type, item_bytes, row_major_strides
+from .dtypes import PACKED, Layout, is_number_type, item_bytes, row_major_strides
 from .reinterpreted import Reinterpreted
 
 GPU_DEVICE_TYPES = (2, 13)  # DLPack's CUDA and CUDA managed memory
@@ -86,6 +87,7 @@ class _Own(Framework):
 class _CuPy(Framework):
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+        check_version(self._cupy)
 
     def current_stream(self, array: Any) -> int:
         return int(self._cupy.cuda.get_current_stream(array.device.id).ptr)
@@ -140,7 +142,9 @@ class _StreamHandle(NamedTuple):
 
 class _Torch(Framework):
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        self._torch = torch = sys.modules["torch"]
+        check_version(torch)
+        self._dtypes = {getattr(torch, name): packed for name, packed in PACKED.items()}
 
     def check_gradient(self, name: str) -> None:
         """Called for a tensor that requires grad."""
@@ -152,31 +156,33 @@ class _Torch(Framework):
             )
 
     def current_stream(self, array: Any) -> int:
-        return (
-            int(self._torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
-        )
+        if not array.is_cuda:
+            return 0
+        return int(self._torch._C._cuda_getCurrentRawStream(array.get_device()))
 
     def _capsule(self, name: str, array: Any, stream: int, is_ordered: bool) -> Any:
-        if not array.is_cuda:
-            return super()._capsule(name, array, stream, is_ordered)
-        with self._torch.cuda.device(array.device):
-            if is_ordered:
-                return dlpack_capsule(array.detach(), _NO_ORDERING)
+        """For a torch with no exchange API, whose `__dlpack__` takes 14 µs and refuses FP8."""
+        if not array.is_cuda or array.dtype not in self._dtypes:
             return super()._capsule(name, array.detach(), stream, is_ordered)
+        gpu = array.get_device()
+        if not is_ordered:
+            order_after(gpu, stream, self.current_stream(array) or _LEGACY_STREAM)
+        layout = array.shape, array.stride(), self._dtypes[array.dtype], array.data_ptr()
+        return _native.export_array(array, layout, gpu, True)
 
     def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
-        torch = self._torch
-        dtype, device = getattr(torch, spec.dtype), _torch_device(ordinal)
-        layout = spec.shape, _strides_of(spec)
-        empty = partial(torch.empty_strided, *layout, dtype=dtype, device=device)
-        on_stream = partial(self._allocate, empty, device)
+        layout = spec.shape, _strides_of(spec), getattr(self._torch, spec.dtype)
+        on_stream = partial(self._allocate, layout, ordinal)
         if self._empty_on_current_gpu is None:
-            return Allocator(on_stream, empty)
-        direct = partial(self._empty_on_current_gpu, *layout, dtype)
+            return Allocator(on_stream, partial(self._empty, layout, ordinal))
+        direct = partial(self._empty_on_current_gpu, *layout)
         if self._sees_one_gpu:
             return Allocator(on_stream, direct)
-        current_gpu = torch._C._cuda_getDevice
-        return Allocator(on_stream, lambda: direct() if current_gpu() == ordinal else empty())
+        current_gpu = self._torch._C._cuda_getDevice
+        return Allocator(
+            on_stream,
+            lambda: direct() if current_gpu() == ordinal else self._empty(layout, ordinal),
+        )
 
     @cached_property
     def _empty_on_current_gpu(self) -> Any:
@@ -191,11 +197,15 @@ class _Torch(Framework):
     def _sees_one_gpu(self) -> bool:
         return _native.device_count() == 1
 
-    def _allocate(self, empty: Callable[[], Any], device: Any, stream: int) -> Any:
-        cuda = self._torch.cuda
+    def _empty(self, layout: tuple[Any, ...], ordinal: int) -> Any:
+        shape, strides, dtype = layout
+        return self._torch.empty_strided(shape, strides, dtype=dtype, device=_torch_device(ordinal))
+
+    def _allocate(self, layout: tuple[Any, ...], ordinal: int, stream: int) -> Any:
+        cuda, device = self._torch.cuda, _torch_device(ordinal)
         wrapped = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
         with cuda.stream(wrapped):
-            return empty()
+            return self._empty(layout, ordinal)
 
 
 @cache
@@ -265,6 +275,8 @@ def _allocate_own(
 
 def _strides_of(spec: ArraySpec) -> tuple[int, ...]:
     """Only the torch adapter plans results whose axes are in another order than row-major."""
+    if 0 not in spec.strides:
+        return spec.strides
     row_major = row_major_strides(spec.shape)
     return tuple([given or row_major[axis] for axis, given in enumerate(spec.strides)])
 

@@ -34,10 +34,10 @@ def start() -> None:
 
 
 def _activate() -> None:
-    # Not from the package, which may itself be importing torch.
-    from ..torch._activation import activate
-
     try:
+        # Not from the package, which may itself be importing torch.
+        from ..torch._activation import activate
+
         activation = activate()
     except Unsupported as error:
         print(f"aot_attention: torch keeps its own attention: {error}", file=sys.stderr)

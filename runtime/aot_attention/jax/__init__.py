@@ -3,6 +3,12 @@
 See docs/jax.md.
 """
 
+import jax as _jax
+
+from .._versions import check_version as _check_version
+
+_check_version(_jax)
+
 from .._api import backward as _backward
 from .._api import cache as _cache
 from .._api import decode as _decode

@@ -4,7 +4,11 @@ Importing this module defines the operators `torch.ops.aot_attention`. See docs/
 """
 
 # Under `python -m aot_attention run`, importing torch imports the modules below. So it comes first.
-import torch as _torch  # noqa: F401
+import torch as _torch
+
+from .._versions import check_version as _check_version
+
+_check_version(_torch)
 
 from . import nsa
 from ._activation import Activation, activate

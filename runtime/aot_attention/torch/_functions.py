@@ -22,6 +22,7 @@ from ._shards import call_on_shards, is_dtensor
 _Parameters = ParamSpec("_Parameters")
 _Tensor = torch.Tensor
 _AUTOCAST = ("q", "k", "v", "q_latent", "q_rope")  # They lead their signatures.
+_INCREMENTS_LISTS = torch.__version__ >= "2.5"  # It compares as a version does.
 _is_grad_enabled = torch.is_grad_enabled
 _any_requires_grad = torch._C._any_requires_grad
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -41,7 +42,13 @@ def _autocast(value: Any) -> Any:
 
 def _mark_written(arrays: Iterable[Any]) -> None:
     """So that autograd refuses a backward pass that saved their old values."""
-    torch._C._increment_version([array for array in arrays if isinstance(array, _Tensor)])
+    tensors = [array for array in arrays if isinstance(array, _Tensor)]
+    if _INCREMENTS_LISTS:
+        torch._C._increment_version(tensors)
+        return
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch._C._increment_version(tensor)
 
 
 _ADAPTED: dict[str, Callable[..., Any]] = {}  # by the operation's name

@@ -2,6 +2,10 @@
 
 import transformers as _transformers
 
+from .._versions import check_version as _check_version
+
+_check_version(_transformers)
+
 from ._attention import attend as _attend
 from ._mask import describe_mask as _describe_mask
 
