@@ -12,7 +12,7 @@ from .generations import CHECKOUT, DEFAULT, GENERATIONS
 from .manifest import read_manifest, read_untuned, select
 from .pipeline import Options, build
 from .tuning_spaces import with_candidates
-from .variant import Variant
+from .variant import EXTRA_TARGETS, Variant
 
 _BYTES_PER_JOB = 2 << 30  # a C++ variant takes about 1 GB
 
@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with_ptx=arguments.development,
         with_stand_ins=arguments.development and not arguments.no_stand_ins,
         toolchain=generation.toolchain,
+        extra_targets=sorted(set(arguments.extra_arch)),
     )
     try:
         variants = select(_read_variants(arguments), arguments.only)
@@ -83,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
         choices=GENERATIONS,
         default=DEFAULT,
         help="the generation of both compilers, which must be installed (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--extra-arch",
+        action="append",
+        default=[],
+        choices=EXTRA_TARGETS,
+        help="also assemble the sm_80 kernels for this card, on which they have never run",
     )
     switches = {
         "--development": "also write PTX, and sm_80 kernels assembled for sm_90 in stand_ins/",

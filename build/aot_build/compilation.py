@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import checks
@@ -141,33 +141,34 @@ class Compilation:
         return description
 
 
-class StandIn:
-    """An sm_80 kernel's very PTX, assembled for sm_90 so that an H100 can test and time it."""
+class Reassembly:
+    """An sm_80 kernel's very PTX, assembled for another card."""
 
-    def __init__(self, original: BuiltKernel, workspace: Workspace) -> None:
+    def __init__(self, original: BuiltKernel, workspace: Workspace, target: str) -> None:
         self.variant = original.variant
         self.original = original
         self.workspace = workspace
+        self.target = target
         versions = workspace.toolchain.assembler_versions()
-        self.key = make_key(original.ptx, STAND_IN_TARGET, versions, code_digest("toolchain"))
+        self.key = make_key(original.ptx, target, versions, code_digest("toolchain"))
 
     def prepare(self) -> None:
         """The assembler is a program of its own, so there is nothing to import."""
 
     def compile(self) -> None:
-        cubin = self.workspace.toolchain.assemble(self.original.ptx, STAND_IN_TARGET)
+        cubin = self.workspace.toolchain.assemble(self.original.ptx, self.target)
         self.workspace.cache.put(self.key, {"cubin": cubin})
 
     def result(self) -> BuiltKernel | None:
         entry = self.workspace.cache.get(self.key)
         if entry is None:
             return None
-        cubin, original = entry["cubin"], self.original
-        return BuiltKernel(
-            self.variant,
-            original.description,
-            STAND_IN_TARGET,
-            cubin,
-            original.ptx,
-            read_cubin(cubin),
-        )
+        cubin = entry["cubin"]
+        return replace(self.original, target=self.target, cubin=cubin, facts=read_cubin(cubin))
+
+
+class StandIn(Reassembly):
+    """Lets an H100 test and time an sm_80 kernel."""
+
+    def __init__(self, original: BuiltKernel, workspace: Workspace) -> None:
+        super().__init__(original, workspace, STAND_IN_TARGET)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .cache import Cache
-from .compilation import Compilation, StandIn, Workspace, isolate_compilers
+from .compilation import Compilation, Reassembly, StandIn, Workspace, isolate_compilers
 from .errors import BuildError
 from .output import BuiltKernel, built_files, remove_folder, write_folder
 from .sources import Sources, snapshot
 from .toolchain import CUDA_12, Toolchain
-from .variant import Variant
+from .variant import EXTRA_TARGETS, Variant
 from .workers import Task, run_tasks
 
 
@@ -26,14 +26,17 @@ class Options:
     with_ptx: bool = False
     with_stand_ins: bool = False
     toolchain: Toolchain = CUDA_12
+    extra_targets: Sequence[str] = ()
 
 
 def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
     """Compiles what the cache lacks. The output is untouched unless every variant succeeds."""
     start = time.monotonic()
-    stand_in_folder = options.output / "stand_ins"
-    for folder in (options.output, stand_in_folder):
-        built_files(folder)  # refuses another program's index.json before the long part
+    subfolders = ("stand_ins", *EXTRA_TARGETS)
+    for name in (".", *subfolders):
+        built_files(options.output / name)  # refuses another program's index before the long part
+    if options.extra_targets and not any(variant.arch == "sm_80" for variant in variants):
+        raise BuildError("the extra architectures run sm_80 kernels, and none is selected")
     isolate_compilers()
     with snapshot(options.sources) as sources:
         workspace = Workspace(sources, Cache(options.cache), options.toolchain)
@@ -42,9 +45,14 @@ def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
             with _blame(variant, sources):
                 compilations.append(Compilation(variant, workspace))
         kernels = _compile("kernels", compilations, options.jobs, sources)
+        portable = [kernel for kernel in kernels if kernel.variant.arch == "sm_80"]
+        reassembled = {}  # by subfolder
         if options.with_stand_ins:
-            steps = [StandIn(k, workspace) for k in kernels if k.variant.arch == "sm_80"]
-            stand_ins = _compile("stand-ins", steps, options.jobs, sources)
+            stand_ins = [StandIn(kernel, workspace) for kernel in portable]
+            reassembled["stand_ins"] = _compile("stand-ins", stand_ins, options.jobs, sources)
+        for target in options.extra_targets:
+            steps = [Reassembly(kernel, workspace, target) for kernel in portable]
+            reassembled[target] = _compile(target, steps, options.jobs, sources)
 
     versions = {name: version for c in compilations for name, version in c.versions.items()}
     header = {
@@ -52,10 +60,11 @@ def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
         "oldest_driver": options.toolchain.oldest_driver,
     }
     write_folder(options.output, kernels, header, options.with_ptx)
-    if options.with_stand_ins:
-        write_folder(stand_in_folder, stand_ins, header, options.with_ptx)
-    else:
-        remove_folder(stand_in_folder)
+    for name in subfolders:
+        if name in reassembled:
+            write_folder(options.output / name, reassembled[name], header, options.with_ptx)
+        else:
+            remove_folder(options.output / name)
     for kernel in kernels:
         if kernel.facts.spill_bytes:
             _report(f"spills: {kernel.variant.name}: {kernel.facts.spill_bytes} bytes a thread")
@@ -68,10 +77,10 @@ def build(variants: Sequence[Variant], options: Options) -> list[BuiltKernel]:
 
 
 def _compile(
-    title: str, steps: Sequence[Compilation] | Sequence[StandIn], jobs: int, sources: Sources
+    title: str, steps: Sequence[Compilation | Reassembly], jobs: int, sources: Sources
 ) -> list[BuiltKernel]:
     built: dict[str, BuiltKernel] = {}
-    missing: dict[str, Compilation | StandIn] = {}
+    missing: dict[str, Compilation | Reassembly] = {}
     for step in steps:
         with _blame(step.variant, sources):
             if kernel := step.result():

@@ -9,6 +9,8 @@ from .errors import BuildError
 from .migrations import current_name, current_settings, current_source
 
 TARGETS = {"sm_80": "sm_80", "sm_90": "sm_90a"}
+# Cards that run the sm_80 kernels' PTX but load none of their cubins: Jetson Orin and Blackwell.
+EXTRA_TARGETS = ("sm_87", "sm_100", "sm_120")
 Setting: TypeAlias = bool | int | float | str
 
 

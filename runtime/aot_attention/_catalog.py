@@ -20,7 +20,7 @@ class Kernel:
     name: str
     family: str  # its table in the manifest
     arch: str  # whose planner uses it: sm_80 or sm_90
-    target: str  # what it was compiled for: sm_80, sm_90a, or sm_90 for an sm_80 kernel's stand-in
+    target: str  # what it was assembled for: sm_90a, sm_80, or a card that borrows sm_80's PTX
     config: dict[str, Setting]  # its Config's fields and its declaration's facts
     symbol: str
     sha256: str  # of the cubin
@@ -61,6 +61,14 @@ class Catalog:
     def family(self, name: str, arch: str) -> list[Kernel]:
         """A family's variants for one architecture, in the manifest's order."""
         return self._families.get((name, arch), [])
+
+    def reassembled(self, target: str) -> "Catalog | None":
+        """The sm_80 kernels as assembled for another card, if the build was asked for them."""
+        if self.directory.name == target:
+            return self
+        if not (self.directory / target / "index.json").exists():
+            return None
+        return Catalog(self.directory / target).preferring(*self.preferred)
 
     def preferring(self, *names: str) -> "Catalog":
         """For the tuner and tests: a copy in which these variants win over other candidates."""

@@ -9,6 +9,8 @@ import pytest
 from aot_attention import _native
 from aot_build import wheel_audit
 
+from .projects import BOTH
+
 NAME = "aot_attention-1.0-cp310-abi3-linux_x86_64.whl"
 KERNELS = "aot_attention/_kernels/"
 EXTENSION = "aot_attention/_native.abi3.so"
@@ -71,7 +73,15 @@ def test_stand_ins_are_found(audit, files, built):
     for name, data in built.files().items():
         if name.startswith("stand_ins/") and not name.endswith(".ptx"):
             files[KERNELS + name.removeprefix("stand_ins/")] = data
-    assert "the cubin of reverse-sm_80-float is a stand-in" in audit(files)
+    assert "the cubin of reverse-sm_80-float is for sm_90, not sm_80" in audit(files)
+
+
+def test_an_extra_architectures_cubins_are_checked_too(audit, files, warm):
+    warm.run(BOTH, "--extra-arch=sm_120")
+    files |= {KERNELS + name: data for name, data in warm.files().items()}
+    assert audit(files) == []
+    misplaced = {name.replace("sm_120/", "sm_100/"): data for name, data in files.items()}
+    assert "the cubin of sm_100/reverse-sm_80-float is for sm_120, not sm_100" in audit(misplaced)
 
 
 def test_the_version_the_index_and_the_cubins_must_agree(audit, files):
@@ -84,5 +94,5 @@ def test_the_version_the_index_and_the_cubins_must_agree(audit, files):
 
 def test_the_tag_and_the_size_are_held(audit, files):
     assert audit(files, NAME.replace("abi3", "cp310")) == ["its tag is not cp310-abi3"]
-    [fault] = audit({**files, "aot_attention/large.py": b"#" * 25_000_000})
-    assert "the limit is 25000000" in fault
+    [fault] = audit({**files, "aot_attention/large.py": b"#" * 12_000_000})
+    assert "the limit is 12000000" in fault

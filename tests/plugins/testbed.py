@@ -52,6 +52,7 @@ class Testbed:
         """The names of all the variants that can run here, in one build or the other."""
         kernels = self.catalog.kernels
         if not self.driver:
+            kernels = _driver.device(0).catalog.kernels
             kernels = kernels + (self.ampere_on_hopper.kernels if self.ampere_on_hopper else [])
             fitting = (k for k in kernels if k.shared_bytes <= self.card.shared_bytes)
             kernels = [k for k in fitting if self.card.runs(k.target)]
@@ -77,7 +78,7 @@ class Testbed:
                 if not self.ampere_on_hopper:
                     pytest.skip(f"no sm_90 build of the sm_80 kernels in {self.kernels}/stand_ins")
                 catalog = self.ampere_on_hopper
-            elif self.card.capability[0] != wanted.capability[0]:
+            elif arch == "sm_90" and self.card.capability != (9, 0):
                 pytest.skip(f"{self.card.name} cannot run {arch} kernels")
             shared_bytes = min(wanted.shared_bytes, self.card.shared_bytes)
             stack.enter_context(

@@ -159,8 +159,10 @@ def test_a_driver_failure_is_reported_and_not_remembered(probe, driver, function
     ("setting", "kind", "message"),
     [
         ({"version": 11080}, DriverError, "supports CUDA 11.8, but these kernels need 12.0"),
-        ({"gpus": [GPUS["sm_75"]]}, Unsupported, r"T4\) has compute capability 7.5.*8\.x"),
-        ({"gpus": [GPUS["sm_100"]]}, Unsupported, "compute capability 10.0"),
+        ({"gpus": [GPUS["sm_75"]]}, Unsupported, r"T4\) has compute capability 7.5.*8\.6"),
+        ({"gpus": [GPUS["sm_100"]]}, Unsupported, r"10\.0.*extra-archs=sm_100.*selftest"),
+        ({"gpus": [GPUS["sm_120"]]}, Unsupported, r"12\.0.*extra-archs=sm_120.*selftest"),
+        ({"gpus": [GPUS["sm_87"]]}, Unsupported, r"8\.7.*extra-archs=sm_87.*selftest"),
     ],
 )
 def test_an_unusable_machine_is_explained(probe, driver, setting, kind, message):

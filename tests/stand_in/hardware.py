@@ -17,7 +17,7 @@ class Gpu(NamedTuple):
     def runs(self, target: str) -> bool:
         """Whether a cubin for a target such as sm_80 or sm_90a loads on this GPU."""
         major, minor = divmod(int(target.removeprefix("sm_").removesuffix("a")), 10)
-        if target.endswith("a"):
+        if target.endswith("a") or (8, 7) in (self.capability, (major, minor)):  # a Jetson
             return (major, minor) == self.capability
         return major == self.capability[0] and minor <= self.capability[1]
 
@@ -45,7 +45,9 @@ GPUS = {
     "sm_75": Gpu("Stand-in T4", (7, 5), 64 * KIB),
     "sm_80": A100,
     "sm_86": RTX_3090,
+    "sm_87": Gpu("Stand-in Orin", (8, 7), 163 * KIB),
     "sm_89": Gpu("Stand-in L4", (8, 9), 99 * KIB),
     "sm_90": H100,
     "sm_100": Gpu("Stand-in B200", (10, 0), 227 * KIB),
+    "sm_120": Gpu("Stand-in RTX 5090", (12, 0), 99 * KIB),
 }

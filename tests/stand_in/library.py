@@ -33,7 +33,7 @@ def install(*kernel_folders: Path | str) -> Driver:
     """
     driver = _load()
     for folder in map(Path, kernel_folders):
-        driver.kernel_folders += [folder, folder / "stand_ins"]
+        driver.kernel_folders += [folder, folder / "stand_ins", *folder.glob("sm_*")]
     return driver
 
 

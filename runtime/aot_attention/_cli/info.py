@@ -47,6 +47,8 @@ def _show_gpus() -> None:
         fitting = sum(kernel.shared_bytes <= device.shared_bytes for kernel in own)
         if fitting:
             print(f"  usable: it runs {fitting} of the {len(own)} {device.arch} kernels")
+            if device.catalog is not driver.catalog():
+                print(f"  assembled for {own[0].target}, where they have never run: try `selftest`")
         else:
             print(f"  unusable: this build has no {device.arch} kernel. Install the full wheel.")
 

@@ -25,6 +25,16 @@ _TYPICAL = {
     "sm_90": ("H100 SXM", "sm_90", 132, 227 * _KIB, 50 * _MIB),
 }
 
+# By compute capability, the cubins of the cards that only a build with `kernels.extra-archs` has.
+# Those of a desktop card do not run on a Jetson.
+_EXTRA_TARGETS = {
+    (8, 7): "sm_87",
+    (10, 0): "sm_100",
+    (10, 3): "sm_100",
+    (12, 0): "sm_120",
+    (12, 1): "sm_120",
+}
+
 _overrides: dict[str, Any] = {}
 _launched: set[Kernel] = set()
 
@@ -36,7 +46,7 @@ def catalog() -> Catalog:
 def device(ordinal: int) -> Device:
     """A GPU of this process. Raises if the kernels cannot run on it."""
     found = _query(ordinal, catalog())
-    return found._replace(**_overrides) if _overrides else found
+    return found._replace(**_overrides)._replace(catalog=found.catalog) if _overrides else found
 
 
 def check_ordinal(value: Any) -> int:
@@ -70,13 +80,22 @@ def _query(ordinal: int, kernels: Catalog) -> Device:
             f"{version_text(kernels.oldest_driver)}. Update the driver{other_wheel}."
         )
     name, major, minor, *sizes = _native.device_facts(ordinal)
-    if major != 8 and (major, minor) != (9, 0):
+    gpu = f"GPU {ordinal} ({name}) has compute capability {major}.{minor}"
+    if target := _EXTRA_TARGETS.get((major, minor)):
+        if not (reassembled := kernels.reassembled(target)):
+            raise Unsupported(
+                f"{gpu}, which this build leaves out because the kernels have never run on such "
+                f"a card. To try them, build with `pip install -C kernels.extra-archs={target} .` "
+                "and check them with `aot-attention selftest`."
+            )
+        kernels = reassembled
+    elif (major, minor) not in ((8, 0), (8, 6), (8, 9), (9, 0)):
         raise Unsupported(
-            f"GPU {ordinal} ({name}) has compute capability {major}.{minor}. "
-            "The kernels run on 8.x (Ampere, Ada) and 9.0 (Hopper)."
+            f"{gpu}. The kernels run on 8.0, 8.6, 8.9 (Ampere, Ada) and 9.0 (Hopper)."
         )
     multiprocessors, shared_bytes, l2_bytes = sizes
-    return Device(name, f"sm_{major}0", multiprocessors, shared_bytes, l2_bytes, kernels)
+    arch = "sm_90" if major == 9 else "sm_80"
+    return Device(name, arch, multiprocessors, shared_bytes, l2_bytes, kernels)
 
 
 def read_cubin(kernel: Kernel, kernels: Catalog) -> bytes:
