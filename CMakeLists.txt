@@ -40,6 +40,10 @@ string(REPLACE "," ";" patterns "${AOT_ONLY}")
 list(TRANSFORM patterns STRIP)
 list(TRANSFORM patterns PREPEND "--only=")
 list(APPEND build_arguments ${patterns})
+string(REPLACE "," ";" extra_archs "${AOT_EXTRA_ARCHS}")
+list(TRANSFORM extra_archs STRIP)
+list(TRANSFORM extra_archs PREPEND "--extra-arch=")
+list(APPEND build_arguments ${extra_archs})
 
 if(SKBUILD_STATE STREQUAL "editable")
   # The package looks for its kernels beside its source files.
@@ -49,10 +53,19 @@ else()
   install(DIRECTORY "${kernel_folder}" DESTINATION aot_attention)
 endif()
 
+set(build_command Python::Interpreter -B -m aot_build ${build_arguments})
+set(development_build "")
+if(AOT_DEVELOPMENT)
+  cmake_path(ABSOLUTE_PATH AOT_DEVELOPMENT BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set(development_build
+      COMMAND ${build_command} --development --no-stand-ins "--output=${AOT_DEVELOPMENT}")
+endif()
+
 # This always runs: aot_build's own cache decides what to compile.
 add_custom_target(
   kernels ALL
-  COMMAND Python::Interpreter -B -m aot_build "--output=${kernel_folder}" ${build_arguments}
+  COMMAND ${build_command} "--output=${kernel_folder}"
+  ${development_build}
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/build"
   COMMENT "Compiling the manifest"
   USES_TERMINAL VERBATIM

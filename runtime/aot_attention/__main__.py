@@ -16,11 +16,11 @@ _RUN = "run a Python program, with our kernels serving its FlashAttention and to
 _RUN_USAGE = "%(prog)s [-h] [--force] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m aot_attention", description=__doc__)
+def main(arguments: Sequence[str] | None = None, name: str = "aot-attention") -> int:
+    parser = argparse.ArgumentParser(prog=name, description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary, description=summary)
+    for command, summary in _COMMANDS.items():
+        commands.add_parser(command, help=summary, description=summary)
     run = commands.add_parser("run", help=_RUN, description=_RUN, usage=_RUN_USAGE)
     run.add_argument("--force", action="store_true", help="hide a real FlashAttention or FlashMLA")
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -40,4 +40,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(name="python -m aot_attention"))

@@ -31,6 +31,14 @@ def differences(capsys):
     return [float(text) for text in re.findall(r"differ by (\S+)", capsys.readouterr().out)]
 
 
+def test_the_readmes_first_example(capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    shown = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert (ROOT / "examples/first_call.py").read_text(encoding="utf-8").endswith(shown)
+    exec(shown, {})
+    assert 0 < float(capsys.readouterr().out) < 0.02
+
+
 def test_torch_compile(device, capsys):
     main_of("torch_compile")(device, "inductor" if device == "cuda" else "aot_eager")
     assert differences(capsys) == pytest.approx([0, 0], abs=0.04)

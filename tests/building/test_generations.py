@@ -2,9 +2,11 @@
 
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 
+from aot_build import wheel_metadata
 from aot_build.errors import BuildError
 from aot_build.generations import CHECKOUT, GENERATIONS
 
@@ -73,9 +75,22 @@ def test_a_wrong_setting_is_refused_before_any_download(backend, value):
         backend.get_requires_for_build_wheel({"kernels.cuda": value})
 
 
+@pytest.mark.parametrize(
+    ("module", "name", "value", "message"),
+    [
+        ("sys", "version_info", (3, 15, 0), r"Python 3\.14 or older.*pip wheel"),
+        ("sysconfig", "get_config_var", {"Py_GIL_DISABLED": 1}.get, "free-threaded"),
+    ],
+)
+def test_a_python_that_cannot_build_is_told_so(monkeypatch, module, name, value, message):
+    monkeypatch.setattr(wheel_metadata, module, SimpleNamespace(**{name: value}))
+    with pytest.raises(SystemExit, match=message):
+        wheel_metadata.get_requires_for_dynamic_metadata({})
+
+
 def test_the_other_generation_is_refused_even_with_a_warm_cache(warm):
     message = warm.fail(reverse(), "--cuda=13")
-    assert "nvidia-cuda-nvrtc is not installed" in message and "--group cuda13" in message
+    assert "libs-cu13 is not installed" in message and "--group cuda13" in message
     assert not warm.output.exists()
 
 

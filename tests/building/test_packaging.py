@@ -1,6 +1,8 @@
 """What the wheel and the sdist hold."""
 
 import re
+import subprocess
+import sys
 import tarfile
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import aot_attention
 from aot_attention._catalog import Catalog
+from aot_attention._versions import OLDEST
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGE = Path(aot_attention.__file__).parent
@@ -55,6 +58,25 @@ def test_the_wheel_holds_python_one_extension_and_the_indexed_cubins(wheel):
     cubins = {f"_kernels/{kernel.name}.cubin" for kernel in kernels}
     assert files == {"py.typed", "_native.abi3.so", "_kernels/index.json", *cubins}
     assert {kernel.target for kernel in kernels} <= {"sm_80", "sm_90a"}
+
+
+def test_the_console_command_is_installed(wheel):
+    [command] = wheel.entry_points.select(group="console_scripts")
+    assert command.name == "aot-attention" and command.load()(["info"]) == 0
+
+
+def test_a_clone_does_not_hide_an_installed_package_named_kernels(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("installed = True")
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); from kernels import installed"
+    subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, check=True)
+
+
+def test_the_oldest_frameworks_that_are_accepted_are_those_that_are_tested():
+    text = (CHECKOUT / "pyproject.toml").read_text(encoding="utf-8")
+    group = re.search(r"^oldest = \[(.*?)^\]", text, re.MULTILINE | re.DOTALL)[1]
+    pins = dict(re.findall(r'"(\w+)[\w-]*==([\d.]+?)(?:\.0)?"', group))
+    assert {name: pins[name] for name in OLDEST} == OLDEST
 
 
 def test_the_notice_credits_every_vendored_header():

@@ -23,6 +23,7 @@ def main() -> int:
     except (DriverError, Unsupported) as error:
         print(f"No usable GPU, so nothing is run: {error}\nAn H100 would run this plan.")
         print(explain(_CASE.function, *_CASE.arguments, device="sm_90", **_CASE.options))
+        print("In a clone, ./demo runs it in an emulator.")
         return 0
     print(explain(_CASE.function, *_CASE.arguments, device=ordinal, **_CASE.options))
     verdict = compare(_CASE)
