@@ -12,7 +12,6 @@ jobs:
   wheels:
     uses: ./.github/workflows/wheels.yml
 
-  # Each job runs `selftest`, which fails where there is no GPU. The suite would use the emulator.
   checkout:
     name: The checkout, with the Ampere kernels' stand-ins
     runs-on: [self-hosted, linux, x64, gpu]
@@ -22,8 +21,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: ./run-tests
-      - run: .venv/bin/python -m aot_attention selftest
+      - run: .ci/gpu
 
   wheel:
     name: The CUDA ${{ matrix.cuda }} wheel
@@ -43,10 +41,20 @@ jobs:
         with:
           name: dist-cuda${{ matrix.cuda }}-x86_64
           path: dist
-      - run: |
-          python -m venv .venv
-          .venv/bin/pip install "pip>=25.1" dist/*.whl
-          .venv/bin/python -m aot_attention selftest
-      - run: |
-          .venv/bin/pip install --group test
-          .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=8
+      - run: .ci/gpu dist/*.whl
+
+  versions:
+    name: The ${{ matrix.group }} torch and CuPy
+    strategy:
+      fail-fast: false
+      matrix:
+        group: [oldest, newest]
+    runs-on: [self-hosted, linux, x64, gpu]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      # These groups have JAX for the CPU alone: its CUDA libraries and torch 2.4's conflict.
+      - run: .ci/versions ${{ matrix.group }} tests/adapters tests/runtime -k 'not jax'

@@ -22,23 +22,16 @@ jobs:
       contents: write # the release page
       id-token: write # PyPI's trusted publishing
     steps:
+      - uses: actions/checkout@v6
       - uses: actions/download-artifact@v8
         with:
           pattern: dist-*
           merge-multiple: true
           path: dist
-      - name: Check the tag, and choose the files that PyPI takes
-        run: |
-          version=${GITHUB_REF_NAME#v}
-          if [ ! -f "dist/aot_attention-$version.tar.gz" ]; then
-            echo "the tag $GITHUB_REF_NAME is not the version in pyproject.toml" >&2
-            exit 1
-          fi
-          mkdir pypi
-          cp "dist/aot_attention-$version.tar.gz" "dist/aot_attention-$version"-*.whl pypi
+      - run: .ci/choose-uploads "$GITHUB_REF_NAME"
       - uses: pypa/gh-action-pypi-publish@release/v1
         with:
-          packages-dir: pypi
+          packages-dir: _skbuild/pypi
       - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
         env:
           GH_REPO: ${{ github.repository }}

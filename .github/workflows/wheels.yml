@@ -19,8 +19,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: python -m pip install "pip>=25.1" && python -m pip install --group release
-      - run: python -m build --sdist && twine check dist/*
+      - run: .ci/sdist
       - uses: actions/upload-artifact@v7
         with:
           name: dist-sdist
@@ -35,15 +34,14 @@ jobs:
         cuda: [12, 13]
         machine: [x86_64, aarch64]
     runs-on: ${{ matrix.machine == 'aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
+    container: quay.io/pypa/manylinux_2_28_${{ matrix.machine }}
     timeout-minutes: 90
     env:
       BUILD: cuda${{ matrix.cuda }}-${{ matrix.machine }}
+      PYTHON: /opt/python/cp311-cp311/bin/python # The one abi3 wheel serves 3.10 and later.
+      AOT_ATTENTION_CACHE: /tmp/kernels
     steps:
       - uses: actions/checkout@v6
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
-      - run: python -m pip install "pip>=25.1" && python -m pip install --group builder --group release
       - uses: actions/download-artifact@v8
         with:
           name: dist-sdist
@@ -51,20 +49,15 @@ jobs:
       - id: kernels
         uses: actions/cache/restore@v5
         with:
-          path: ${{ runner.temp }}/kernels
+          path: /tmp/kernels
           key: kernels-${{ env.BUILD }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: kernels-${{ env.BUILD }}-
-      - run: cibuildwheel --output-dir dist sdist/*.tar.gz
-        env:
-          CIBW_CONFIG_SETTINGS: kernels.cuda=${{ matrix.cuda }}
-          # The container sees the runner's files under /host.
-          AOT_ATTENTION_CACHE: /host${{ runner.temp }}/kernels
+      - run: .ci/wheel ${{ matrix.cuda }} sdist/*.tar.gz
       - if: always()
         uses: actions/cache/save@v5
         with:
-          path: ${{ runner.temp }}/kernels
+          path: /tmp/kernels
           key: ${{ steps.kernels.outputs.cache-primary-key }}
-      - run: .ci/audit-wheels dist/*.whl
       - uses: actions/upload-artifact@v7
         with:
           name: dist-${{ env.BUILD }}
