@@ -28,6 +28,7 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "paged": _DECODE,
     "fp8_cache": _DECODE,
     "ragged_decode": _DECODE,
+    "decode_512": _DECODE | {"d": 512, "against_bandwidth": True},
     "ragged": _VARLEN,
     "mixed": _VARLEN,
     "serving": _VARLEN | {"causal": True},

@@ -11,6 +11,7 @@ from ..hardware.shared_memory import Arena, SharedTile
 from ..hardware.target import target_of
 
 WARP_ROWS = 16
+_HEAD_DIMS = (64, 128, 192, 256, 384, 512)
 _SCRATCH_PADDING = 32  # bytes after each row, which put a warp's stores in different banks
 _HOPPER_SHARED_STEPS = (132, 164, 196)  # KiB
 
@@ -23,26 +24,39 @@ class Config:
     block_keys: int
     stages: int
     kv_dtype: Literal["", "float8_e4m3fn"] = ""  # if it is not the query's
-    consumers: int = 4  # warps
+    consumers: int = 4  # warps, or teams of them
     producers: int = 4
     store_columns: int = 64  # The consumers merge and store this many columns at a time.
     min_blocks: int = 1
 
     def __post_init__(self) -> None:
         rules = {
-            "head_dim must be 64, 128, 192 or 256": self.head_dim in (64, 128, 192, 256),
+            "head_dim must be 64, 128, 192, 256, 384 or 512": self.head_dim in _HEAD_DIMS,
             "block_keys must be 16, 32, 64 or 128": self.block_keys in (16, 32, 64, 128),
             "consumers and producers must be powers of two that divide stages": all(
                 warps in (1, 2, 4, 8) and self.stages % warps == 0
                 for warps in (self.consumers, self.producers)
             ),
             "store_columns must be 32, 64 or 128, and divide head_dim": (
-                self.store_columns in (32, 64, 128) and self.head_dim % self.store_columns == 0
+                self.store_columns in (32, 64, 128) and self.warp_columns % self.store_columns == 0
             ),
         }
         for rule, holds in rules.items():
             if not holds:
                 raise ValueError(rule)
+
+    @property
+    def team(self) -> int:
+        """The warps of a consumer, which divide the columns. One has registers for 256 of them."""
+        return 1 if self.head_dim <= 256 else 2
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.consumers * self.team
+
+    @property
+    def warp_columns(self) -> int:
+        return self.head_dim // self.team
 
     @property
     def fp8_cache(self) -> bool:
@@ -79,6 +93,9 @@ class SharedStorage(Arena):
         self.scratch_row_bytes = config.store_columns * 4 + _SCRATCH_PADDING
         self.outputs = self._take(rows * self.scratch_row_bytes)
         self.lses = self._take(rows * 4)
+        # Each member of a team has two buffers for its part of the scores.
+        self.part_bytes = WARP_ROWS * config.block_keys * 4
+        self.parts = self._take(2 * config.consumer_warps * self.part_bytes * (config.team > 1))
         barriers = self._take(Pipeline.barrier_bytes(config.stages))
         self.pipeline = pipeline_for_loads(barriers, config.stages, target_of(config))
 

@@ -3,7 +3,8 @@
 A thread block keeps one tile of query rows and works through its partition's splits
 (common/split_kv.py). Producer warps stream their blocks of keys through one pipeline, without a
 pause between splits. A consumer warp has 16 of the rows. Consumers with the same rows take the
-blocks in turn, each with a softmax of its own, and meet only at the end of a split.
+blocks in turn, each with a softmax of its own, and meet only at the end of a split. Above head dim
+256, a team of two warps stands for each consumer: each has half the columns.
 
 `iteration` counts blocks over all splits. The numbers of warps divide the pipeline's stages, so a
 slot always has the same producer and consumers, and nobody can wait for a barrier a whole lap
@@ -17,7 +18,7 @@ from aot_build.declaration import Declaration, Parameters, Traced
 from ..common.mask import MASK, keep_columns
 from ..common.parameters import PAGING, SCALES, Group, any_float, strided
 from ..common.scales import read_scales
-from ..common.scores import Place, ScoreModifiers, read_slope
+from ..common.scores import Place, Scales, ScoreModifiers, read_slope
 from ..common.softmax import Softmax, WeightRange
 from ..common.split_kv import SPLIT_KV, Tokens
 from ..hardware import memory
@@ -38,6 +39,7 @@ from .work import MOST_TILES, WORK, Keys, Row, Tile, read_request, tokens_of
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
 _WEIGHTS = WeightRange(boost=7.0, headroom=8.0)
 _LINE_BYTES = 128
+_TEAM_BARRIER = 2  # named, plus the team's index
 
 
 def declare(config: Config) -> Declaration:
@@ -56,7 +58,7 @@ def declare(config: Config) -> Declaration:
     }
     return Declaration(
         parameters=parameters,
-        threads=32 * (config.consumers + config.producers),
+        threads=32 * (config.consumer_warps + config.producers),
         shared_bytes=with_room_beside(SharedStorage(config, base=0).size),
         min_blocks=config.min_blocks,
         waits_for_predecessor=target_of(config).has_dependent_launch,
@@ -80,15 +82,15 @@ def run(config: Constexpr, p: Parameters) -> None:
     target_of(config).launch_dependents()
     if warp == 0:
         if cute.arch.lane_idx() == 0:
-            shared.pipeline.initialize(FILLING_ARRIVALS, Int32(1) << p.row_bits)
+            shared.pipeline.initialize(FILLING_ARRIVALS, Int32(config.team) << p.row_bits)
             if const_expr(target_of(config).has_tma):
                 cute.arch.mbarrier_init_fence()
         cute.arch.sync_warp()
-    if warp < config.consumers:
+    if warp < config.consumer_warps:
         prefetch_cache(config, p)
         Consumer(config, p, shared, Tile(config, p), warp).run()
     else:
-        _produce(config, p, shared, Tile(config, p), warp - config.consumers)
+        _produce(config, p, shared, Tile(config, p), warp - config.consumer_warps)
 
 
 @cute.jit
@@ -126,11 +128,13 @@ class Consumer(Traced):
         self, config: Config, p: Parameters, shared: SharedStorage, tile: Tile, warp: Int32
     ) -> None:
         self.config, self.p, self.shared, self.tile = config, p, shared, tile
-        self.turn, self.turns = warp >> p.row_bits, Int32(config.consumers) >> p.row_bits
-        self.first_row = (warp - (self.turn << p.row_bits)) * WARP_ROWS
+        self.warp, team = warp, warp >> config.team - 1
+        self.turn, self.turns = team >> p.row_bits, Int32(config.consumers) >> p.row_bits
+        self.first_row = (team - (self.turn << p.row_bits)) * WARP_ROWS
         first_own = self.first_row + (cute.arch.lane_idx() >> 2)
         self.rows = [tile.row(first_own + 8 * r) for r in THREAD_ROWS]
-        self.products, self.softmax = Products(config), Softmax(_WEIGHTS)
+        self.products = Products(config, (warp & config.team - 1) * config.warp_columns)
+        self.softmax = Softmax(_WEIGHTS)
         self.output = Output(config, p, shared, tile)
         self.factors = cute.make_rmem_tensor(2, Float32)  # take the rows' scores to natural units
         self.slopes = cute.make_rmem_tensor(2, Float32)
@@ -180,13 +184,30 @@ class Consumer(Traced):
         scores, slot = by_rows(products.scores), self.shared.slot_address(iteration)
         pipeline.wait_full(iteration)
         products.score(slot)
-        _Modifiers(self, batch, keys, key).apply(scores, (self.factors[0], self.factors[1]))
+        scales = (self.factors[0], self.factors[1])
+        if const_expr(self.config.team > 1):
+            scales = self.add_partner(iteration, scales)
+        _Modifiers(self, batch, keys, key).apply(scores, scales)
         if ~keys.slots_of_all(p).holds(key, self.config.block_keys):
             self.mask_scores(keys, key)
         if self.softmax.advance(scores, Float32(1.0)):
             scale_rows(by_rows(products.output), self.softmax.rescale)
         products.accumulate(slot)
         pipeline.release(iteration)
+
+    def add_partner(self, iteration: Int32, scales: Scales) -> Scales:
+        """Each warp of a team has scales of its own, so it applies them. Returns what is left.
+
+        The buffers alternate, so one barrier a block is enough.
+        """
+        shared, products = self.shared, self.products
+        scale_rows(by_rows(products.scores), scales)
+        buffer = Int32((iteration & self.turns) != 0) * self.config.consumer_warps
+        own, other = (
+            shared.parts + (buffer + w) * shared.part_bytes for w in (self.warp, self.warp ^ 1)
+        )
+        products.add_partner(own, other, _TEAM_BARRIER + (self.warp >> 1))
+        return (Float32(1.0),)
 
     def mask_scores(self, keys: Keys, key: Int32) -> None:
         for r, row in enumerate(self.rows):

@@ -49,7 +49,7 @@ def prefetch_cache(config: Constexpr, p: Parameters) -> None:
         if p.box_rows != 0:
             tma.prefetch_descriptor(p.k_map)
             tma.prefetch_descriptor(p.v_map)
-    warp = cute.arch.block_idx()[0] * config.consumers + cute.arch.warp_idx()
+    warp = cute.arch.block_idx()[0] * config.consumer_warps + cute.arch.warp_idx()
     prefetch_pages(p, warp, p.key_batches, p.key_rows)
 
 

@@ -21,7 +21,7 @@ _THREAD_COLUMNS = 8
 
 
 class Output(Traced):
-    """A warp's seat is its place among those that take turns at the same rows, in each split."""
+    """A team's seat is its place among those that take turns at the same rows, in each split."""
 
     def __init__(self, config: Config, p: Parameters, shared: SharedStorage, tile: Tile) -> None:
         self._config, self._p, self._shared, self._tile = config, p, shared, tile
@@ -40,10 +40,13 @@ class Output(Traced):
         finished = [softmax.finish(r, Float32(1.0)) for r in THREAD_ROWS]
         for column in range(0, config.head_dim, config.store_columns):
             self._synchronize()
+            is_own = products.has_column(column)
             for r, (total, lse) in enumerate(finished):
                 row = first_row + (lane >> 2) + 8 * r
                 if column == 0:
-                    memory.store(shared.lses + row * 4, lse, where=(lane & 3) == 0)
+                    is_first = (lane & 3) == 0
+                    is_first = is_first if is_own is None else is_first & is_own
+                    memory.store(shared.lses + row * 4, lse, where=is_first)
                 factor = select(total == 0.0, Float32(0.0), ptx.reciprocal(total))
                 runs = products.output_runs(r)
                 length = len(runs[0])
@@ -51,13 +54,13 @@ class Output(Traced):
                     shared.outputs + row * shared.scratch_row_bytes + (lane & 3) * (length * 4)
                 )
                 for offset in range(0, config.store_columns, 4 * length):
-                    run = runs[(column + offset) // (4 * length)]
-                    memory.store(address + offset * 4, *[value * factor for value in run])
+                    run = runs[(column % config.warp_columns + offset) // (4 * length)]
+                    memory.store(address + offset * 4, *[x * factor for x in run], where=is_own)
             self._synchronize()
             self._store_columns(split, tokens, column, scale)
 
     def _synchronize(self) -> None:
-        cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=32 * self._config.consumers)
+        cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=32 * self._config.consumer_warps)
 
     @cute.jit
     def _store_columns(
@@ -78,7 +81,7 @@ class Output(Traced):
                 for i in range_constexpr(0, _THREAD_COLUMNS, 4):
                     memory.store(out + Int64((column + i) * 4), *values[i : i + 4])
                 memory.store(lse_address, lse, where=column == 0)
-            index += 32 * config.consumers // row_threads
+            index += 32 * config.consumer_warps // row_threads
         cute.arch.sync_warp()
 
     def _sink(self, split: Split, row: Row) -> Float32:

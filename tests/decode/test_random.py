@@ -18,7 +18,8 @@ def _draw_batch(rng):
 
     kv_dtype, kv_heads = pick(None, None, FP8), pick(1, 1, 2, 3)
     step = 16 if kv_dtype else 8
-    dim = pick(64, 128, int(rng.integers(1, 256 // step + 1)) * step)
+    widest = pick(256, 256, 256, 512)
+    dim = pick(64, widest // 2, widest, int(rng.integers(1, widest // step + 1)) * step)
     longest = pick(5, 70, 300, 900)
     lengths = tuple(int(n) for n in rng.integers(0, longest + 1, pick(1, 2, 3, 7)))
     return Batch(
@@ -27,7 +28,7 @@ def _draw_batch(rng):
         heads=kv_heads * pick(*GROUPS, 8, 12),
         kv_heads=kv_heads,
         dim=dim,
-        value_dim=pick(dim, dim, int(rng.integers(1, 256 // step + 1)) * step),
+        value_dim=pick(dim, dim, int(rng.integers(1, widest // step + 1)) * step),
         dtype=pick("float16", "bfloat16"),
         kv_dtype=kv_dtype,
         page_size=pick(None, None, None, 1, 3, 8, 16, 24, 64, 256),
