@@ -246,7 +246,8 @@ def test_the_call_that_vllm_makes(device, library):
         library.flash_attn_varlen_func, q=q, k=k, v=v, out=torch.empty_like(q), max_seqlen_q=5,
         cu_seqlens_q=offsets, max_seqlen_k=20, alibi_slopes=None, window_size=[9, 0], softcap=0,
         block_table=table, scheduler_metadata=plan, q_descale=ones, k_descale=ones, v_descale=ones,
-        num_splits=0, return_softmax_lse=True, **paging,
+        num_splits=0, return_softmax_lse=True, q_v=None, cp_world_size=1, cp_rank=0,
+        cp_tot_seqused_k=None, dynamic_causal=None, mask_mod=None, aux_tensors=None, **paging,
     )  # fmt: skip
     results = call(s_aux=sinks, fa_version=3)
     assert results[0] is call.keywords["out"]
@@ -256,6 +257,9 @@ def test_the_call_that_vllm_makes(device, library):
         call(sinks=sinks, s_aux=sinks)
     with pytest.raises(InvalidArgument, match="fa_version must be 2, 3 or 4"):
         call(fa_version=1)
+    for name in ("cp_world_size", "cp_rank", "dynamic_causal", "mask_mod", "aux_tensors"):
+        with pytest.raises(Unsupported, match=f"{name} must be"):
+            call(**{name: 2})
 
 
 @pytest.mark.parametrize("library", [flash_attn, flash_attn_3])
@@ -280,10 +284,10 @@ def test_combine(device):
 def test_what_is_lacking_is_refused(device):
     q, table = random(device, 1, 4, 2, 64), random(device, 9, 8)
     for error, message, function, options in [
-        (Unsupported, "dropout_p must be 0.0", flash_attn.flash_attn_func, {"dropout_p": 0.1}),
-        (Unsupported, "attention_chunk", flash_attn_3.flash_attn_func, {"attention_chunk": 2}),
+        (InvalidArgument, "dropout must", flash_attn.flash_attn_func, {"dropout_p": 1.5}),
+        (InvalidArgument, "chunk must", flash_attn_3.flash_attn_func, {"attention_chunk": -2}),
         (InvalidArgument, "sm_margin must", flash_attn_3.flash_attn_func, {"sm_margin": -2}),
-        (Unsupported, "must have one head", flash_attn_3.flash_attn_func, {"qv": q}),
+        (InvalidArgument, "qv must have", flash_attn_3.flash_attn_func, {"qv": q[..., :8]}),
         (
             InvalidArgument,
             "need cache_seqlens",
@@ -366,3 +370,145 @@ def test_new_keys_must_fit_after_an_int_length(device, form):
     all_close(caches, before, 0)
     call(cache_seqlens=room - 2)
     assert caches[1][0, (room - 1) % 16].equal(new.view(2, 2, 2, 64)[0, 1])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_signs_of_the_probabilities_are_the_dropout_mask(device, is_packed):
+    """The output and its gradients follow from them. Some weights underflow, and keep a sign."""
+    q, k, v = (random(device, 2, *shape, 64) for shape in [(40, 4), (70, 2), (70, 2)])
+    q[:, 20] *= 40
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
+    slopes, lengths = (
+        torch.rand(4, device=device) / 8,
+        [(40, 70), (33, 50) if is_packed else (40, 70)],
+    )
+    options = {"window_size": (45, 2), "alibi_slopes": slopes, "return_attn_probs": True}
+    if is_packed:
+        offsets = ints(device, 0, 40, 73), ints(device, 0, 70, 120)
+        rows = [x.flatten(0, 1)[:count] for x, count in zip(inputs, (73, 120, 120), strict=True)]
+        out, _, signed = flash_attn.flash_attn_varlen_func(*rows, *offsets, 40, 70, 0.25, **options)
+    else:
+        out, _, signed = flash_attn.flash_attn_func(q, k, v, 0.25, **options)
+    assert signed.shape == (2, 4, 128, 128)
+    assert 0.23 < (signed < 0).sum() / (signed != 0).sum() < 0.27
+    expected = []
+    for i, (queries, keys) in enumerate(lengths):
+        own_k, own_v = (x[i, :keys].float().repeat_interleave(2, 1) for x in (k, v))
+        behind = (torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)).to(device)
+        scores = torch.einsum("qhd,khd->hqk", q[i, :queries].float(), own_k) / 8
+        scores = scores - slopes[:, None, None] * behind.abs()
+        weights = scores.masked_fill((behind > 45) | (behind < -2), -torch.inf).softmax(-1)
+        own = signed[i, :, :queries, :keys]
+        close(own.abs(), weights / weights.amax(-1, keepdim=True), 5e-3)
+        assert (own != 0).equal(((behind <= 45) & (behind >= -2)).expand_as(own))
+        expected.append(torch.einsum("hqk,khd->qhd", weights * (own > 0) / 0.75, own_v))
+    expected = torch.cat(expected).view_as(out)
+    close(out, expected)
+    grad_out = torch.randn_like(out)
+    grad_out.view(-1, 4, 64)[[20, 60]] = 0  # The large queries magnify the output's rounding.
+    gradients = (torch.autograd.grad(y, inputs, grad_out.to(y)) for y in (out, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        close(ours / theirs.abs().max(), theirs / theirs.abs().max())
+
+
+def test_dropout_follows_torchs_generator(device):
+    q, outs = random(device, 1, 9, 2, 64), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        outs.append(flash_attn.flash_attn_func(q, q, q, 0.5))
+    assert outs[0].equal(outs[1]) and not outs[0].equal(outs[2])
+
+
+def test_attention_chunk(device):
+    q, k, offsets = (
+        random(device, 1, 30, 2, 64),
+        random(device, 1, 41, 1, 64),
+        partial(ints, device, 0),
+    )
+    expected = expect("attention", q, k, k, causal=True, chunk=16)
+    options = {"causal": True, "attention_chunk": 16}
+    close(flash_attn_3.flash_attn_func(q, k, k, **options), expected)
+    close(flash_attn_3.flash_attn_with_kvcache(q[:, -2:], k, k, **options), expected[:, -2:])
+    out = flash_attn_3.flash_attn_varlen_func(q[0], k[0], k[0], offsets(30), offsets(41), **options)
+    close(out, expected[0])
+
+
+def test_split_keys_have_a_gradient(device):
+    q = random(device, 1, 9, 2, 64).requires_grad_()
+    outs = [flash_attn_3.flash_attn_func(q, q, q, num_splits=count) for count in (1, 3)]
+    close(*(torch.autograd.grad(out, q, q)[0] for out in outs))
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_left_padding_under_packed_queries(device, is_paged):
+    q, (k, v) = random(device, 5, 2, 64), random(device, 2, 4, 16, 1, 64)
+    table = ints(device, (3, 1), (0, 2)) if is_paged else ints(device, (3,), (0,))
+    first, ends = ints(device, 5, 0), ints(device, 27 if is_paged else 14, 9)
+    place = {"page_table": table} if is_paged else {"cache_batch_idx": table[:, 0].contiguous()}
+    out = flash_attn_3.flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=ends, cache_leftpad=first, cu_seqlens_q=ints(device, 0, 3, 5),
+        causal=True, **place,
+    )  # fmt: skip
+    for i, rows in enumerate([slice(0, 3), slice(3, 5)]):
+        own = [cache[table[i]].flatten(0, 1)[None, first[i] : ends[i]] for cache in (k, v)]
+        close(out[None, rows], expect("attention", q[None, rows], *own, causal=True))
+
+
+def test_a_cache_whose_head_dim_is_not_aligned(device):
+    q, new, (k, v) = (
+        random(device, 2, 1, 2, 59),
+        random(device, 2, 1, 1, 59),
+        random(device, 2, 2, 16, 1, 59),
+    )
+    out = torch.empty_like(q)
+    assert flash_attn.flash_attn_with_kvcache(q, k, v, new, new, cache_seqlens=9, out=out) is out
+    assert k[:, 9:10].equal(new)
+    close(out, expect("attention", q, k[:, :10], v[:, :10]))
+    packing, table = (ints(device, 0, 1, 2), ints(device, 0, 10, 20)), ints(device, (0,), (1,))
+    close(flash_attn.flash_attn_varlen_func(q[:, 0], k, v, *packing, block_table=table), out[:, 0])
+
+
+def test_fp8_keys_are_rotated(device):
+    q, new, k, v = (random(device, 1, n, 1, 64).to(torch.float8_e4m3fn) for n in (2, 2, 16, 16))
+    angles = torch.rand(16, 16, device=device) * 6
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+    out = flash_attn_3.flash_attn_with_kvcache(q, k, v, new, new, None, cos, sin, 7, causal=True)
+    turned = [rotated(x.bfloat16(), cos, sin, ints(device, 7, 8)).to(q.dtype) for x in (q, new)]
+    close(k[:, 7:9], turned[1], 0)
+    close(out, expect("attention", turned[0], k[:, :9], v[:, :9], causal=True), 6e-2)
+
+
+def test_qv_with_packed_queries_reads_the_cache_in_place(device, monkeypatch):
+    q, qv = random(device, 5, 4, 64), random(device, 5, 4, 512)
+    k, v, sinks = random(device, 4, 64, 1, 64), random(device, 4, 64, 1, 512), random(device, 4)
+    offsets, lengths, table = (
+        ints(device, 0, 3, 5),
+        ints(device, 100, 17),
+        ints(device, (2, 0), (1, 3)),
+    )
+    options = {"page_table": table, "cu_seqlens_q": offsets, "causal": True, "sinks": sinks}
+    expected = expect(
+        "mla_decode", qv, q, v[:, :, 0], k[:, :, 0], scale=576**-0.5, cache_seqlens=lengths,
+        **options,
+    )  # fmt: skip
+    monkeypatch.delattr("aot_attention.compat._flash_attn_3.joined")
+    close(
+        flash_attn_3.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=lengths, **options),
+        expected,
+    )
+    options["block_table"] = options.pop("page_table")
+    for library in (flash_attn, flash_attn_3):
+        close(
+            library.flash_attn_varlen_func(q, k, v, q_v=qv, seqused_k=lengths, **options), expected
+        )
+
+
+def test_qv_with_several_heads_and_other_options(device):
+    q, qv, k, v = (random(device, 1, *shape, 64) for shape in [(6, 4), (6, 4), (20, 2), (20, 2)])
+    wide = torch.cat([q, qv], -1), torch.cat([k, v], -1), v
+    expected = expect("attention", *wide, window=(5, 1), softcap=3.0)
+    options, offsets = {"window_size": (5, 1), "softcap": 3.0}, partial(ints, device, 0)
+    close(flash_attn_3.flash_attn_func(q, k, v, qv=qv, **options), expected)
+    close(flash_attn_3.flash_attn_with_kvcache(q, k, v, qv=qv, **options), expected)
+    packed = q[0], k[0], v[0], offsets(6), offsets(20)
+    close(flash_attn_3.flash_attn_varlen_func(*packed, qv=qv[0], **options), expected[0])

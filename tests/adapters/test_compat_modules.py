@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aot_attention import Unsupported
+from aot_attention import InvalidArgument
 from aot_attention.compat.flash_attn import bert_padding
 from aot_attention.compat.flash_attn import flash_attn_interface as interface
 from aot_attention.compat.flash_attn.layers import rotary
@@ -75,11 +75,13 @@ def test_xpos_scales_queries_and_keys_oppositely(device):
     assert results[1][:, :, 1].equal(kv[:, :, 1])
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_the_private_passes_agree_with_autograd(device, is_packed):
+def test_the_private_passes_agree_with_autograd(device, is_packed, rate):
     """The first queries see no key, so the backward pass is given an LSE of +inf."""
     inputs = [random(device, 1, n, 2, 64).requires_grad_() for n in (9, 6, 6)]
-    expected = interface.flash_attn_func(*inputs, softmax_scale=0.2, causal=True)
+    torch.manual_seed(1)
+    expected = interface.flash_attn_func(*inputs, rate, softmax_scale=0.2, causal=True)
     grad_out = torch.randn_like(expected)
     wanted = torch.autograd.grad(expected, inputs, grad_out)
     forward, backward = interface._wrapped_flash_attn_forward, interface._flash_attn_backward
@@ -91,11 +93,13 @@ def test_the_private_passes_agree_with_autograd(device, is_packed):
         )
         packing = [*torch.tensor([[0, 9], [0, 6]], device=device).int(), 9, 6]
         inputs, grad_out, extra = [t[0] for t in inputs], grad_out[0], {"zero_tensors": True}
-    out, lse, _, state = forward(*inputs, *packing, 0.0, *scores, False, **extra)
+    torch.manual_seed(1)
+    out, lse, _, state = forward(*inputs, *packing, rate, *scores, False, **extra)
     assert out.view_as(expected).equal(expected) and lse[..., :3].isposinf().all()
     gradients = [torch.full_like(tensor, torch.nan) for tensor in inputs]
-    backward(grad_out, *inputs, out, lse, *gradients, *packing, 0.0, *scores, False, state, **extra)
+    arguments = grad_out, *inputs, out, lse, *gradients, *packing
+    backward(*arguments, rate, *scores, False, state, **extra)
     for ours, theirs in zip(gradients, wanted, strict=True):
         close(ours.view_as(theirs), theirs, 1e-2)
-    with pytest.raises(Unsupported, match="no dropout"):
-        forward(*inputs, *packing, 0.1, *scores, False)
+    with pytest.raises(InvalidArgument, match="rng_state must be"):
+        backward(*arguments, 0.1, *scores, False)

@@ -28,7 +28,8 @@ def arch(kernel, testbed):
 def check_variant(rng, kernel, *, batch, heads, tiles, causal):
     config = kernel.config
     kv_dtype = FP8 if config.get("fp8_cache") else None
-    shape = Heads(heads, heads, config["head_dim"], config["value_dim"], config["dtype"], kv_dtype)
+    dims = min(config["head_dim"], 576), min(config["value_dim"], 512)
+    shape = Heads(heads, heads, *dims, config["dtype"], kv_dtype)
     queries = tiles * config["tile_rows"] - 3
     keys = queries + 2 * config["tile_keys"] + 16
     q, k, v = shape.batched(rng, queries, keys, batch)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from aot_attention import Unsupported, attention, explain
+from aot_attention import Unsupported, attention, attention_backward, explain
 from backward.gradients import Case
 from checking import FP8, assert_same_bits, check, ints, judge, normal, run, upload
 from forward.operands import Heads
@@ -72,3 +72,14 @@ def test_fp8_queries_end_at_256(rng):
     q = upload(normal(rng, (1, 4, 1, 512), FP8))
     with pytest.raises(Unsupported, match=r"head_dim = 512.*The nearest is forward_"):
         explain(attention, q, q, q, device="sm_90")
+
+
+def test_mlas_keys_of_576_take_every_option_but_have_no_backward(testbed, rng):
+    q, k, v = Heads(4, 2, 576, 512).batched(rng, 3, 40, 1)
+    with testbed.running_as("sm_90"):
+        check("attention_with_kvcache", q, k, v, window=(20, 1), softcap=5.0, chunk=32)
+        out, lse = normal(rng, (1, 3, 4, 512), q.dtype), np.zeros((1, 4, 3), np.float32)
+        with pytest.raises(Unsupported, match=r"head_dim = 576.*The nearest is backward_"):
+            explain(attention_backward, *map(upload, (out, q, k, v, out, lse)))
+        with pytest.raises(Unsupported, match="v has a head dim of 576"):
+            explain(attention, *map(upload, (q, k, k)))

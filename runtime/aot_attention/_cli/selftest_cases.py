@@ -15,6 +15,7 @@ from .. import reference
 from .._arrays.device_array import to_device
 from .._catalog import Kernel
 from .._planning.mla.problem import ROTARY
+from .._planning.reading.operands import MAX_HEAD_DIM, MLA_HEAD_DIM
 from .._planning.reading.options import FP8
 from .comparison import TOLERANCES, Case, Random
 
@@ -37,12 +38,13 @@ def _operands(
 ) -> tuple[Random, ...]:
     """The widest q, k and v that the variant holds, with these axes before their heads."""
     config = kernel.config
-    dtype, dim = str(config["dtype"]), kernel.size("head_dim")
+    dtype, dim = str(config["dtype"]), min(kernel.size("head_dim"), MLA_HEAD_DIM)
+    value_dim = min(int(config.get("value_dim", dim)), MAX_HEAD_DIM)
     kv_dtype = FP8 if config.get("fp8_cache") else str(config.get("kv_dtype") or dtype)
     return (
         Random((*queries, _GROUP, dim), dtype, _PEAKED),
         Random((*keys, 1, dim), kv_dtype),
-        Random((*keys, 1, int(config.get("value_dim", dim))), kv_dtype),
+        Random((*keys, 1, value_dim), kv_dtype),
     )
 
 

@@ -7,6 +7,8 @@ import torch
 from .._errors import InvalidArgument
 from ..torch import _functions
 
+_FP8_MAX = 448
+
 
 class Cache(NamedTuple):
     k: torch.Tensor
@@ -90,15 +92,23 @@ def _check_room(cache: Cache, new: NewKeys, rotary: Rotary) -> None:
 
 def _rotate(x: torch.Tensor, rotary: Rotary, cu_seqlens: torch.Tensor | None = None) -> Any:
     cos, sin, interleaved, offsets = rotary
+    if x.dtype == torch.float8_e4m3fn:  # The kernel rotates 16 bits, which hold FP8 exactly.
+        wider = rotary._replace(cos=_widened(cos), sin=_widened(sin))
+        turned = _rotate(x.bfloat16(), wider, cu_seqlens)
+        return turned.clamp(-_FP8_MAX, _FP8_MAX).to(x.dtype)
     return _functions.apply_rotary(
         x, cos, sin, offsets=offsets, cu_seqlens=cu_seqlens, interleaved=interleaved
     )
 
 
+def _widened(table: Any) -> Any:
+    return table.bfloat16() if table.dtype == torch.float8_e4m3fn else table
+
+
 def _rotate_queries(queries: Queries, rotary: Rotary) -> Any:
     """With no mask, all of a request's queries are at its first new position."""
     q, scores, cu_seqlens = queries
-    if scores["causal"] or scores["window"] != (None, None):
+    if scores["causal"] or scores["window"] != (None, None) or "chunk" in scores:
         return _rotate(q, rotary, cu_seqlens)
     if cu_seqlens is None:
         return _rotate(q.flatten(1, 2)[:, None], rotary).reshape(q.shape)

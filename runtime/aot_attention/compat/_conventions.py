@@ -8,6 +8,7 @@ import torch
 from .._errors import InvalidArgument, Unsupported
 from ..torch._functions import call_deterministically
 from ..torch._numbers import as_number
+from ..torch._seeds import draw_seed
 
 
 def scores(
@@ -25,6 +26,12 @@ def scores(
         "window": (None if left < 0 else left, None if right < 0 else right),
         "softcap": as_number("softcap", softcap) or None,
     }
+
+
+def dropout(dropout_p: float, q: torch.Tensor) -> dict[str, Any]:
+    """The seed is drawn here, since it may be needed again for the probabilities."""
+    rate = as_number("dropout_p", dropout_p)
+    return {"dropout": rate, "seed": draw_seed(q)} if rate else {}
 
 
 def refuse(name: str, value: Any, supported: Any, lack: str) -> None:

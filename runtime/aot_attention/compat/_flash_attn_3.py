@@ -4,10 +4,8 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
+from .._errors import InvalidArgument, Unsupported
 from ..torch import _functions
-from ._cache_update import Cache
-from ._conventions import refuse
 
 _SCALES = ("q_scale", "k_scale", "v_scale")
 
@@ -21,24 +19,24 @@ def descales(k: torch.Tensor, given: tuple[Any, Any, Any]) -> dict[str, Any]:
 def options(
     k: torch.Tensor, scales: tuple[Any, Any, Any], attention_chunk: int, sm_margin: int
 ) -> dict[str, Any]:
-    refuse("attention_chunk", attention_chunk, 0, "chunked attention")
-    return {**descales(k, scales), "sm_margin": sm_margin}
+    chunk = {"chunk": attention_chunk} if attention_chunk else {}
+    return {**descales(k, scales), **chunk, "sm_margin": sm_margin}
 
 
-def latent(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    qv: torch.Tensor,
-    options: dict[str, Any],
-    **call: Any,
-) -> Any:
+def suits_mla(q: Any, k: Any, v: Any, qv: Any, options: dict[str, Any]) -> bool:
+    """Whether the MLA kernels, which read the cache where it lies, can serve a call with qv."""
+    if k.ndim != 4 or v.ndim != 4 or (k.shape[2], v.shape[2]) != (1, 1) or k.dtype != q.dtype:
+        return False
+    if q.dtype not in (torch.float16, torch.bfloat16) or _functions.needs_gradient(
+        (q, k, v, qv), {}
+    ):
+        return False
+    is_plain = options["window"] == (None, None) and options["softcap"] is None
+    return is_plain and "chunk" not in options and k.shape[3] == 64 and v.shape[3] in (256, 512)
+
+
+def latent(q: Any, k: Any, v: Any, qv: Any, options: dict[str, Any], **call: Any) -> Any:
     """MLA: k is the rotary part and v the latent."""
-    if k.ndim != 4 or v.ndim != 4 or k.shape[2] != 1 or v.shape[2] != 1:
-        raise Unsupported(f"with qv, k and v must have one head, but k is {tuple(k.shape)}")
-    if options["window"] != (None, None) or options["softcap"] is not None:
-        raise Unsupported("with qv, window_size must be (-1, -1) and softcap must be 0.0")
-    refuse("sinks", options["sinks"], None, "MLA with sinks")
     scale = options["scale"]
     return _functions.mla_decode(
         qv,
@@ -46,31 +44,21 @@ def latent(
         v[:, :, 0],
         k[:, :, 0],
         scale=(q.shape[-1] + qv.shape[-1]) ** -0.5 if scale is None else scale,
-        causal=options["causal"],
-        return_lse=options["return_lse"],
-        out=options["out"],
-        sm_margin=options["sm_margin"],
+        **{name: options[name] for name in ("causal", "sinks", "return_lse", "out", "sm_margin")},
         **call,
     )
 
 
-def table_of(cache: Cache) -> torch.Tensor | None:
-    """A page table with `cache_batch_idx` applied. A row of a contiguous cache is one page."""
-    if cache.batch_indices is None:
-        return cache.page_table
-    if cache.page_table is None:
-        return cache.batch_indices[:, None]
-    return cache.page_table[cache.batch_indices.clamp(0, cache.page_table.shape[0] - 1)]
-
-
-def as_pages(cache: Cache, lengths: torch.Tensor | None, cu_seqlens_q: Any) -> dict[str, Any]:
-    """`attention_varlen`'s arguments for any cache."""
-    batch, table = cu_seqlens_q.shape[0] - 1, table_of(cache)
-    if table is None:
-        table = torch.arange(batch, dtype=torch.int32, device=cache.k.device)[:, None]
-    if lengths is None:
-        lengths = table.new_full((batch,), table.shape[1] * cache.k.shape[1])
-    return {"page_table": table, "seqused_k": lengths}
+def joined(q: Any, k: Any, v: Any, qv: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """q kᵀ + qv vᵀ is one product of wider rows. This copies the keys and the values."""
+    if torch.float8_e4m3fn in (q.dtype, k.dtype):
+        raise Unsupported("qv cannot be combined with FP8, as in FlashAttention")
+    if qv.shape != (*q.shape[:-1], v.shape[-1]) or k.shape[:-1] != v.shape[:-1]:
+        raise InvalidArgument(
+            "qv must have q's rows and v's width, and k must have v's rows, but the shapes of "
+            f"q, qv, k and v are {', '.join([str(tuple(each.shape)) for each in (q, qv, k, v)])}"
+        )
+    return torch.cat([q, qv], -1), torch.cat([k, v], -1)
 
 
 def without_unused_queries(arguments: dict[str, Any], seqused_q: torch.Tensor) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._errors import InvalidArgument, Unsupported
 from ..torch import _functions
-from . import _cache_update, _conventions, _flash_attn_3, _forks
+from . import _cache_layout, _cache_update, _conventions, _flash_attn_3, _forks
 from ._install import PACKAGES as _PACKAGES
 
 __version__ = _PACKAGES["flash_attn_interface"][2]
@@ -55,8 +55,11 @@ def flash_attn_func(
         "return_lse": return_attn_probs or return_softmax_lse,
     }
     if qv is not None:
-        return _flash_attn_3.latent(q, k, v, qv, options, num_splits=num_splits or None)
-    if num_splits > 1:
+        if _flash_attn_3.suits_mla(q, k, v, qv, options):
+            return _flash_attn_3.latent(q, k, v, qv, options, num_splits=num_splits or None)
+        q, k = _flash_attn_3.joined(q, k, v, qv)
+    # The count is an upper limit, and the function that takes it has no backward pass.
+    if num_splits > 1 and not _functions.needs_gradient((q, k, v, options["sinks"]), {}):
         return _functions.attention_with_kvcache(
             q, k, v, num_splits=num_splits, pack_gqa=pack_gqa, **options
         )
@@ -132,29 +135,49 @@ def flash_attn_varlen_func(
     scheduler_metadata: Tensor | None = None,
     ver: int | None = None,
     fa_version: int | None = None,
+    q_v: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
+    dynamic_causal: Tensor | None = None,
+    mask_mod: Any = None,
+    aux_tensors: Any = None,
 ) -> Any:
     """Attention over packed (tokens, heads, dim) tensors, or paged keys."""
-    _conventions.refuse("qv", qv, None, "MLA over packed queries")
     version = _forks.version(3, ver=ver, fa_version=fa_version)
+    _forks.refuse_masks(cp_world_size, cp_rank, dynamic_causal, mask_mod, aux_tensors)
+    qv = qv if q_v is None else _forks.either(qv=qv, q_v=q_v)
     table = _forks.either(block_table=block_table, page_table=page_table)
     wants_lse = return_attn_probs or return_softmax_lse
-    arguments = {
+    options = {
         **_conventions.scores(softmax_scale, causal, window_size, softcap),
         **_flash_attn_3.options(k, (q_descale, k_descale, v_descale), attention_chunk, sm_margin),
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
         "seqused_k": seqused_k,
+        "sinks": _forks.sinks(sinks, s_aux),
+        "out": out,
+        "return_lse": wants_lse,
     }
     if seqused_q is not None:
         if table is not None or alibi_slopes is not None or cu_seqlens_k is None:
             raise Unsupported("seqused_q needs cu_seqlens_k, and no page table or alibi_slopes")
-        arguments = _flash_attn_3.without_unused_queries(arguments, seqused_q)
-    results = _conventions.call(
-        _functions.attention_varlen, deterministic, q, k, v, **arguments,
-        max_seqlen_q=_conventions.hint(max_seqlen_q), max_seqlen_k=_conventions.hint(max_seqlen_k),
-        num_splits=num_splits or None, pack_gqa=pack_gqa, page_table=table,
-        alibi_slopes=alibi_slopes, sinks=_forks.sinks(sinks, s_aux), out=out, return_lse=wants_lse,
-    )  # fmt: skip
+        options = _flash_attn_3.without_unused_queries(options, seqused_q)
+    is_paged = table is not None and seqused_k is not None and alibi_slopes is None
+    if qv is not None and is_paged and _flash_attn_3.suits_mla(q, k, v, qv, options):
+        results = _flash_attn_3.latent(
+            q, k, v, qv, options, cu_seqlens_q=cu_seqlens_q, cache_seqlens=seqused_k,
+            page_table=table, num_splits=num_splits or None,
+        )  # fmt: skip
+    else:
+        if qv is not None:
+            q, k = _flash_attn_3.joined(q, k, v, qv)
+        results = _conventions.call(
+            _functions.attention_varlen, deterministic, q, k, v, **options,
+            max_seqlen_q=_conventions.hint(max_seqlen_q),
+            max_seqlen_k=_conventions.hint(max_seqlen_k), num_splits=num_splits or None,
+            pack_gqa=pack_gqa, page_table=table, alibi_slopes=alibi_slopes,
+        )  # fmt: skip
     return (results[0], _forks.lse_as_in(version, results[1])) if wants_lse else results
 
 
@@ -206,10 +229,6 @@ def flash_attn_with_kvcache(
         "return_lse": return_softmax_lse,
     }
     cache = _cache_update.Cache(k_cache, v_cache, cache_seqlens, page_table, cache_batch_idx)
-    if cache_leftpad is not None and (qv is not None or cu_seqlens_q is not None):
-        raise Unsupported("cache_leftpad cannot be combined with qv or cu_seqlens_q")
-    if qv is not None:
-        _conventions.refuse("cu_seqlens_q", cu_seqlens_q, None, "MLA over packed queries")
     q, lengths = _cache_update.update(
         _cache_update.Queries(q, options, cu_seqlens_q),
         cache,
@@ -217,16 +236,25 @@ def flash_attn_with_kvcache(
         _cache_update.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
     )
     splits = num_splits or None
+    if qv is not None and not _flash_attn_3.suits_mla(q, k_cache, v_cache, qv, options):
+        (q, k_cache), qv = _flash_attn_3.joined(q, k_cache, v_cache, qv), None
+    is_indirect = cache_batch_idx is not None or cache_leftpad is not None
+    if cu_seqlens_q is not None or (qv is not None and is_indirect):
+        batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+        cache = cache._replace(k=k_cache, lengths=lengths)
+        k_cache, v_cache, lengths, page_table, _ = _cache_layout.as_pages(
+            cache, batch, cache_leftpad
+        )
     if qv is not None:
         results = _flash_attn_3.latent(
-            q, k_cache, v_cache, qv, options, cache_seqlens=lengths,
-            page_table=_flash_attn_3.table_of(cache), num_splits=splits,
+            q, k_cache, v_cache, qv, options, cu_seqlens_q=cu_seqlens_q, cache_seqlens=lengths,
+            page_table=page_table, num_splits=splits,
         )  # fmt: skip
     elif cu_seqlens_q is not None:
         results = _functions.attention_varlen(
             q, k_cache, v_cache, cu_seqlens_q, None, max_seqlen_q=_conventions.hint(max_seqlen_q),
-            num_splits=splits, pack_gqa=pack_gqa, **options,
-            **_flash_attn_3.as_pages(cache, lengths, cu_seqlens_q),
+            seqused_k=lengths, page_table=page_table, num_splits=splits, pack_gqa=pack_gqa,
+            **options,
         )  # fmt: skip
     else:
         results = _functions.attention_with_kvcache(

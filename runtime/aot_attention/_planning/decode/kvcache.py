@@ -9,7 +9,7 @@ from ..core.problem import UNBOUNDED, Lengths, Problem
 from ..core.view import View
 from ..forward.attention import plan_forward
 from ..reading.checks import exact, required
-from ..reading.operands import BATCHED, PAGED, check_operands, read_splits
+from ..reading.operands import BATCHED, MAX_HEAD_DIM, PAGED, check_operands, read_splits
 from ..reading.options import (
     FP8,
     output_dtype,
@@ -30,7 +30,7 @@ def plan_attention_with_kvcache(call: Call) -> Plan:
     if not math.prod(problem.out.shape):
         return builder.finish()
     tokens, heuristics = problem.q.shape[1], builder.heuristics
-    is_short = (
+    is_short = problem.q.shape[3] <= MAX_HEAD_DIM and (
         tokens <= heuristics.decode_tokens or tokens * problem.group <= heuristics.decode_rows
     )
     if is_short and problem.q.dtype not in (FP8, "float32"):

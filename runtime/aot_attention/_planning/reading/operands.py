@@ -8,6 +8,7 @@ from .checks import check_dtype, check_element_alignment, exact, integer, read_o
 from .options import FLOATS, FP8
 
 MAX_HEAD_DIM = 512
+MLA_HEAD_DIM = 576  # A latent with its rotary part, which is taken as a key too.
 MAX_SPLITS = 256
 BATCHED = ("batch", "seqlen", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
@@ -59,7 +60,7 @@ def check_operands(q: View, k: View, v: View) -> None:
             "Heads are the last axis but one: transpose a (batch, heads, seqlen, dim) array."
         )
     for name, width in ((q_name, dim), (v_name, v.shape[-1])):
-        if not 1 <= width <= MAX_HEAD_DIM:
+        if not 1 <= width <= MAX_HEAD_DIM and (name, width) != (q_name, MLA_HEAD_DIM):
             raise Unsupported(
                 f"{name} has a head dim of {width}; 1 to {MAX_HEAD_DIM} are supported"
             )

@@ -1,13 +1,18 @@
 """FlashAttention 2's private forward and backward functions, which ring attention calls itself.
 
-They record no gradient. Their results for dropout, and the backward's row sums, are empty tensors.
+They record no gradient. The generator's state is dropout's seed. The backward's row sums are empty.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._errors import InvalidArgument
 from ...torch import _functions
-from .._conventions import hint, refuse, scores, with_positive_infinity
+from .. import _cache_layout
+from .._conventions import dropout, hint, refuse, scores, with_positive_infinity
+from . import _probabilities
 
 
 def _flash_attn_forward(
@@ -24,13 +29,12 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, the probabilities and the generator's state."""
-    _refuse_dropout(dropout_p, return_softmax)
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options |= {"alibi_slopes": alibi_slopes, **dropout(dropout_p, q)}
     with torch.no_grad():
-        results = _functions.attention(
-            q, k, v, alibi_slopes=alibi_slopes, return_lse=True, **options
-        )
-    return _forward_results(*results)
+        out, lse = _functions.attention(q, k, v, return_lse=True, **options)
+    weights = _probabilities.of_batch(q, k, options) if return_softmax else out.new_empty(0)
+    return out, with_positive_infinity(lse), weights, _state(out, options)
 
 
 def _flash_attn_varlen_forward(
@@ -53,21 +57,27 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
+    num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As `_flash_attn_forward`, for packed sequences."""
-    _refuse_dropout(dropout_p, return_softmax)
     refuse("leftpad_k", leftpad_k, None, "left padding of packed keys")
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options |= {"alibi_slopes": alibi_slopes, "seqused_k": seqused_k, "page_table": block_table}
+    options |= dropout(dropout_p, q)
     if zero_tensors:
         options["out"] = q.new_zeros((*q.shape[:-1], v.shape[-1]))
         options["lse"] = q.new_full((q.shape[1], q.shape[0]), -torch.inf, dtype=torch.float32)
     with torch.no_grad():
-        results = _functions.attention_varlen(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=hint(max_seqlen_q),
-            max_seqlen_k=hint(max_seqlen_k), seqused_k=seqused_k, page_table=block_table,
-            alibi_slopes=alibi_slopes, return_lse=True, **options,
+        out, lse = _cache_layout.call(
+            _functions.attention_varlen, False, q, k, v, cu_seqlens_q, cu_seqlens_k,
+            max_seqlen_q=hint(max_seqlen_q), max_seqlen_k=hint(max_seqlen_k),
+            num_splits=num_splits or None, return_lse=True, **options,
         )  # fmt: skip
-    return _forward_results(*results)
+    packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    weights = (
+        _probabilities.of_packed(q, k, *packing, options) if return_softmax else out.new_empty(0)
+    )
+    return out, with_positive_infinity(lse), weights, _state(out, options)
 
 
 def _flash_attn_backward(
@@ -91,11 +101,11 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     """Writes dq, dk and dv."""
-    _refuse_dropout(dropout_p)
     with torch.no_grad():
         _functions.attention_backward(
             dout, q, k, v, out, softmax_lse, grad_q=dq, grad_k=dk, grad_v=dv,
             alibi_slopes=alibi_slopes, deterministic=bool(deterministic),
+            **_same_dropout(dropout_p, rng_state),
             **scores(softmax_scale, causal, (window_size_left, window_size_right), softcap),
         )  # fmt: skip
     return softmax_lse.new_empty(0)
@@ -127,7 +137,6 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     """As `_flash_attn_backward`, for packed sequences."""
-    _refuse_dropout(dropout_p)
     with torch.no_grad():
         for gradient in (dq, dk, dv):
             if zero_tensors and gradient is not None:
@@ -136,15 +145,23 @@ def _flash_attn_varlen_backward(
             dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, grad_q=dq, grad_k=dk,
             grad_v=dv, max_seqlen_q=hint(max_seqlen_q), max_seqlen_k=hint(max_seqlen_k),
             alibi_slopes=alibi_slopes, deterministic=bool(deterministic),
+            **_same_dropout(dropout_p, rng_state),
             **scores(softmax_scale, causal, (window_size_left, window_size_right), softcap),
         )  # fmt: skip
     return softmax_lse.new_empty(0)
 
 
-def _refuse_dropout(dropout_p: float, return_softmax: bool = False) -> None:
-    refuse("dropout_p", dropout_p, 0.0, "dropout")
-    refuse("return_softmax", bool(return_softmax), False, "dropout, whose mask it would show")
+def _state(out: Tensor, options: dict[str, Any]) -> Tensor:
+    """Two int64 on the GPU, as in FlashAttention. Each holds a word of the seed."""
+    return options["seed"].long() if "seed" in options else out.new_empty(0, dtype=torch.int64)
 
 
-def _forward_results(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return out, with_positive_infinity(lse), out.new_empty(0), out.new_empty(0, dtype=torch.int64)
+def _same_dropout(dropout_p: float, rng_state: Tensor | None) -> dict[str, Any]:
+    if not dropout_p:
+        return {}
+    if rng_state is None or rng_state.shape != (2,):
+        raise InvalidArgument(
+            "with dropout, rng_state must be the last result of the forward function, so that "
+            "the same weights are dropped"
+        )
+    return {"dropout": dropout_p, "seed": rng_state.int()}

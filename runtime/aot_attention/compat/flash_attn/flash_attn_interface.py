@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ...torch import _functions
-from .. import _cache_update, _conventions, _flash_attn_3, _forks
-from . import _passes
+from .. import _cache_layout, _cache_update, _conventions, _flash_attn_3, _forks, flash_attn_3
+from . import _passes, _probabilities
 
 __all__ = [
     "flash_attn_func",
@@ -18,6 +18,7 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
+_get_block_size_n = _probabilities._get_block_size_n
 _flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
 _flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
 _flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
@@ -45,14 +46,18 @@ def flash_attn_func(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Attention over (batch, seqlen, heads, dim) tensors."""
-    _conventions.refuse("dropout_p", dropout_p, 0.0, "dropout")
-    results = _conventions.call(
-        _functions.attention, deterministic, q, k, v, alibi_slopes=alibi_slopes,
-        sinks=_forks.sinks(sinks, s_aux), out=out,
-        return_lse=return_attn_probs or return_softmax_lse,
+    options = {
         **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        **_conventions.dropout(dropout_p, q),
+        "alibi_slopes": alibi_slopes,
+    }
+    results = _conventions.call(
+        _functions.attention, deterministic, q, k, v, sinks=_forks.sinks(sinks, s_aux), out=out,
+        return_lse=return_attn_probs or return_softmax_lse, **options,
     )  # fmt: skip
-    return _returned(results, return_attn_probs, return_softmax_lse)
+    if not return_attn_probs:
+        return _with_lse(results) if return_softmax_lse else results
+    return *_with_lse(results), _probabilities.of_batch(q, k, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -125,20 +130,45 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     scheduler_metadata: Tensor | None = None,
     fa_version: int | None = None,
+    q_v: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
+    dynamic_causal: Tensor | None = None,
+    mask_mod: Any = None,
+    aux_tensors: Any = None,
 ) -> Any:
     """Attention over packed (tokens, heads, dim) tensors, or paged keys."""
-    _conventions.refuse("dropout_p", dropout_p, 0.0, "dropout")
     version = _forks.version(2, fa_version=fa_version)
-    results = _conventions.call(
+    _forks.refuse_masks(cp_world_size, cp_rank, dynamic_causal, mask_mod, aux_tensors)
+    if q_v is not None:
+        _conventions.refuse("dropout_p", dropout_p, 0.0, "dropout with q_v")
+        results = flash_attn_3.flash_attn_varlen_func(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, None, seqused_k,
+            softmax_scale, causal, q_v, q_descale, k_descale, v_descale, window_size, 0, softcap,
+            num_splits, None, deterministic, 0, return_attn_probs or return_softmax_lse,
+            block_table=block_table, alibi_slopes=alibi_slopes, sinks=sinks, s_aux=s_aux, out=out,
+            ver=version,
+        )  # fmt: skip
+        return (*results, q.new_empty(0)) if return_attn_probs else results
+    options = {
+        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        **_conventions.dropout(dropout_p, q),
+        "alibi_slopes": alibi_slopes,
+        "seqused_k": seqused_k,
+        "page_table": block_table,
+    }
+    results = _cache_layout.call(
         _functions.attention_varlen, deterministic, q, k, v, cu_seqlens_q, cu_seqlens_k,
         max_seqlen_q=_conventions.hint(max_seqlen_q), max_seqlen_k=_conventions.hint(max_seqlen_k),
-        seqused_k=seqused_k, page_table=block_table, num_splits=num_splits or None,
-        alibi_slopes=alibi_slopes, sinks=_forks.sinks(sinks, s_aux), out=out,
-        return_lse=return_attn_probs or return_softmax_lse,
-        **_conventions.scores(softmax_scale, causal, window_size, softcap),
+        num_splits=num_splits or None, sinks=_forks.sinks(sinks, s_aux), out=out,
+        return_lse=return_attn_probs or return_softmax_lse, **options,
         **_flash_attn_3.descales(k, (q_descale, k_descale, v_descale)),
     )  # fmt: skip
-    return _returned(results, return_attn_probs, return_softmax_lse, version)
+    if not return_attn_probs:
+        return _with_lse(results, version) if return_softmax_lse else results
+    packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return *_with_lse(results, version), _probabilities.of_packed(q, k, *packing, options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -221,18 +251,14 @@ def flash_attn_with_kvcache(
         _cache_update.NewKeys(k, v),
         _cache_update.Rotary(rotary_cos, rotary_sin, rotary_interleaved),
     )
-    results = _functions.attention_with_kvcache(
-        q, k_cache, v_cache, cache_seqlens=lengths, page_table=block_table,
-        cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, num_splits=num_splits or None,
-        alibi_slopes=alibi_slopes, sinks=_forks.sinks(sinks, s_aux), out=out,
-        return_lse=return_softmax_lse, **scores,
+    results = _cache_layout.call(
+        _functions.attention_with_kvcache, False, q, k_cache, v_cache, cache_seqlens=lengths,
+        page_table=block_table, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        num_splits=num_splits or None, alibi_slopes=alibi_slopes, sinks=_forks.sinks(sinks, s_aux),
+        out=out, return_lse=return_softmax_lse, **scores,
     )  # fmt: skip
-    return _returned(results, False, return_softmax_lse)
+    return _with_lse(results) if return_softmax_lse else results
 
 
-def _returned(results: Any, wants_probabilities: bool, wants_lse: bool, version: int = 2) -> Any:
-    """FlashAttention too returns the probabilities only with dropout."""
-    if not (wants_probabilities or wants_lse):
-        return results
-    out, lse = results[0], _forks.lse_as_in(version, results[1])
-    return (out, lse, out.new_empty(0)) if wants_probabilities else (out, lse)
+def _with_lse(results: Any, version: int = 2) -> tuple[Tensor, Tensor]:
+    return results[0], _forks.lse_as_in(version, results[1])
