@@ -1,12 +1,14 @@
 """Small random models give the eager implementation's results, which run in float32."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.masking_utils import create_causal_mask
 
 from aot_attention import Unsupported
 from aot_attention.transformers import register
@@ -36,7 +38,11 @@ _CONFIGS = {
         AutoModelForCausalLM,
         {**_DECODER, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
     ),
-    "bert": (AutoModel, {**_SIZES, "attention_probs_dropout_prob": 0.0}),
+    "llama4_text": (
+        AutoModelForCausalLM,
+        {**_DECODER, "attention_chunk_size": 8, "moe_layers": [], "intermediate_size_mlp": 96},
+    ),
+    "bert": (AutoModel, _SIZES),
     "modernbert": (AutoModel, {**_SIZES, "local_attention": 6}),
     "t5": (
         AutoModelForSeq2SeqLM,
@@ -63,13 +69,14 @@ def models(kind, device):
 @pytest.fixture
 def float32_models(monkeypatch):
     """Lets a float32 model call the kernels in float16."""
-    from aot_attention.transformers import _attention
+    from aot_attention.transformers._attention import attend as in_float16
 
     def attend(module, query, key, value, *args, **kwargs):
-        out, _ = _attention.attend(module, query.half(), key.half(), value.half(), *args, **kwargs)
+        out, _ = in_float16(module, query.half(), key.half(), value.half(), *args, **kwargs)
         return out.float(), None
 
     monkeypatch.setattr("aot_attention.transformers._attend", attend)
+    monkeypatch.setattr("aot_attention.transformers._attention.attend", attend)
 
 
 def tokens(device, batch=3, length=LENGTH):
@@ -93,7 +100,7 @@ def assert_close(actual, expected, where=None, tolerance=4e-3):
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
 
 
-@pytest.mark.parametrize("kind", [*DECODERS, "bert", "modernbert"])
+@pytest.mark.parametrize("kind", [*DECODERS, "llama4_text", "bert", "modernbert"])
 def test_every_kind_of_padding(device, float32_models, kind):
     ours, eager = models(kind, device)
     ids = tokens(device)
@@ -105,8 +112,10 @@ def test_every_kind_of_padding(device, float32_models, kind):
                 assert_close(ours(ids, attention_mask=mask)[0], expected, mask)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize(
+    ("kind", "cache"),  # transformers itself cannot generate with chunks and a static cache.
+    [*itertools.product(DECODERS, ["dynamic", "static"]), ("llama4_text", "dynamic")],
+)
 def test_generate(device, float32_models, kind, cache):
     ours, eager = models(kind, device)
     options = {
@@ -199,20 +208,40 @@ def test_position_bias_and_cross_attention(device, float32_models):
         )
 
 
-def test_masks_of_other_shapes_are_applied_as_they_are(device, float32_models):
-    from transformers.masking_utils import create_causal_mask
-
+@pytest.mark.parametrize("side", [None, "left", "right", "holes"])
+@pytest.mark.parametrize("are_spans", [True, False])
+def test_blocks_of_image_tokens(device, float32_models, are_spans, side):
+    """Spans are key ranges. Blocks whose tokens are scattered need a bias."""
     ours, eager = models("llama", device)
-    ids = tokens(device)
-    groups = (torch.arange(LENGTH, device=device) // 5).expand(3, -1)
+    ids, given, places = tokens(device), padding(side, device), torch.arange(LENGTH, device=device)
+    groups = (places // 5 - 1 if are_spans else places % 5 - 1).expand(3, -1)
     masks = [
         create_causal_mask(
-            m.config, m.model.embed_tokens(ids), None, None, block_sequence_ids=groups
+            m.config, m.model.embed_tokens(ids), given, None, block_sequence_ids=groups
         )
         for m in (ours, eager)
     ]
-    for mask in masks:  # a boolean one and an additive one
-        assert_close(ours(ids, mask)[0], eager(ids, masks[1])[0])
+    assert (masks[0].description.ranges is not None) == are_spans
+    for mask in masks:  # The second is an ordinary tensor.
+        assert_close(ours(ids, mask)[0], eager(ids, masks[1])[0], given)
+
+
+def test_a_mask_reads_as_the_eager_one_and_writes_to_it_count(device, float32_models):
+    ours, eager = models("llama", device)
+    ids, given = tokens(device), padding("right", device)
+    with torch.inference_mode():
+        mask, expected = (
+            create_causal_mask(m.config, m.model.embed_tokens(ids), given, None)
+            for m in (ours, eager)
+        )
+        moved = mask.detach().to(device, torch.float16).contiguous()
+        assert isinstance(mask, torch.Tensor) and mask.shape == expected.shape
+        assert mask.filled is None and moved.filled is None and moved.dtype == torch.float16
+        assert (moved == 0).equal(expected == 0) and mask.mT.equal(expected.mT)
+        assert torch.cat([mask, 1 + mask]).equal(torch.cat([expected, 1 + expected]))
+        for each in (mask, expected):
+            each[:, 0, 3:, 1].fill_(torch.finfo(each.dtype).min)
+        assert_close(ours(ids, mask)[0], eager(ids, expected)[0], given)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -225,8 +254,9 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "bert"])
-def test_padding_and_packing_build_no_square_mask(device, kind):
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text", "bert"])
+def test_padding_and_packing_build_no_square_mask(device, monkeypatch, kind):
+    monkeypatch.setattr("aot_attention.transformers._pattern._SLAB", 400 * 90)
     ours, length = models(kind, device)[0].bfloat16(), 400
     ids = tokens(device, 1, length)
     calls = [
@@ -238,17 +268,36 @@ def test_padding_and_packing_build_no_square_mask(device, kind):
     assert 0 < largest.elements < length**2
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_compiled_model(device, kind):
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "llama4_text", "modernbert"])
+def test_a_compiled_model_is_one_graph(device, kind):
     ours, eager = models(kind, device)
-    compiled = torch.compile(ours.half(), fullgraph=kind == "llama", backend="eager")
+    compiled = torch.compile(ours.half(), fullgraph=True, backend="eager")
     ids, mask = tokens(device), padding("left", device)
     with torch.no_grad():
         assert_close(compiled(ids, mask)[0], eager(ids, mask)[0], mask, 2e-2)
-        positions = packed([(9, 12)], device)
-        expected = eager(ids, position_ids=positions, use_cache=False)[0]
-        actual = compiled(ids, position_ids=positions, use_cache=kind == "llama")[0]
-        assert_close(actual, expected, None, 2e-2)
+        options = {}
+        if kind != "modernbert":
+            options = {"position_ids": packed([(9, 12)], device), "use_cache": False}
+        expected = eager(ids, **options)[0]
+        assert_close(compiled(ids, **options)[0], expected, None, 2e-2)
+        if kind == "llama":
+            assert_close(compiled(ids, **options | {"use_cache": True})[0], expected, None, 2e-2)
+
+
+def test_a_compiled_window_is_no_bias_and_leaves_no_square_mask(device):
+    from torch._dynamo.backends.common import aot_autograd
+
+    ours, shapes = models("gemma2", device)[0].half(), []
+
+    def record(graph, inputs):
+        shapes.extend(getattr(node.meta.get("val"), "shape", ()) for node in graph.graph.nodes)
+        return graph
+
+    with torch.no_grad():
+        torch.compile(ours, fullgraph=True, backend=aot_autograd(fw_compiler=record))(
+            tokens(device)
+        )
+    assert shapes and not any(shape[-2:] == (LENGTH, LENGTH) for shape in shapes)
 
 
 def test_generate_with_compiled_steps(device):
@@ -280,16 +329,69 @@ def test_gradients_with_checkpointing(device, float32_models, kind):
         assert_close(ours.grad, eager.grad, tolerance=1e-2)
 
 
-def test_float32_runs_under_autocast_and_what_is_lacking_is_refused(device):
+def test_float32_runs_as_it_is_and_under_autocast(device):
     ours, eager = models("llama", device)
-    ids = tokens(device)
-    with pytest.raises(Unsupported, match=r"torch\.float32: load it with dtype=torch\.bfloat16"):
-        ours(ids)
+    ids, mask = tokens(device), padding("left", device)
+    expected = eager(ids, mask)[0]
+    with torch.no_grad():
+        assert_close(ours(ids, mask)[0], expected, mask, 2e-5)
     with torch.autocast(device, torch.float16):
-        actual = ours(ids)[0]
-        with pytest.raises(Unsupported, match="output_attentions"):
-            ours(ids, output_attentions=True)
-        ours.model.layers[0].self_attn.attention_dropout = 0.1
-        with pytest.raises(Unsupported, match=r"dropout is 0\.1"):
-            ours.train()(ids)
-    assert_close(actual, eager(ids)[0], None, 2e-2)
+        assert_close(ours(ids, mask)[0], expected, mask, 2e-2)
+    with pytest.raises(Unsupported, match="output_attentions"):
+        ours(ids, output_attentions=True)
+
+
+def test_dropout_is_applied_in_training_and_repeated_by_checkpointing(device, float32_models):
+    ours, ids = models("bert", device)[0], tokens(device)
+    without = ours(ids)[0]
+    for module in ours.modules():  # Only the attention drops anything.
+        module.training = not isinstance(module, torch.nn.Dropout)
+
+    def results():
+        torch.manual_seed(1)
+        ours.zero_grad()
+        out = ours(ids)[0]
+        (out * without.detach().flip(0)).sum().backward()
+        return out, ours.embeddings.word_embeddings.weight.grad
+
+    out, gradient = results()
+    assert (out - without).abs().max() > 0.05
+    ours.gradient_checkpointing_enable()
+    assert_close(results()[1], gradient)
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_packing_with_padding(device, float32_models, side, counts_padding):
+    ours, eager = models("gemma2", device)
+    lengths, ids, mask = [9, 12, 4, 9, 2], tokens(device), padding(side, device)
+    is_token, positions = mask.bool(), torch.zeros_like(ids)
+    positions[is_token] = packed([lengths], device)[0]
+    offsets = [0, 9, 21, 25, 34, 36]
+    if counts_padding:
+        offsets = [0, 9, 21, 25, 42, 63] if side == "right" else [0, 9, 21, 33, 42, 63]
+    offsets = torch.tensor(offsets, device=device)
+    with torch.no_grad():
+        alone = [eager(sequence[None])[0][0] for sequence in ids[is_token].split(lengths)]
+        actual = ours(ids, mask, positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+    assert_close(actual[is_token], torch.cat(alone))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generate_batch(device, float32_models, kind):
+    """Prompts are cut into chunks, and outgrow the window."""
+    ours, eager = models(kind, device)
+    prompts = [tokens(device, 1, length) for length in (19, 3, 11)]
+    settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=16, block_size=16, max_batch_tokens=16
+    )
+    results = ours.generate_batch(
+        [prompt[0].tolist() for prompt in prompts], settings, batching, progress_bar=False
+    )
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        ids = torch.tensor([prompt[0].tolist() + result.generated_tokens], device=device)
+        logits = eager(ids)[0][0, -6:-1]
+        assert len(result.generated_tokens) == 5
+        assert_close(logits.gather(1, ids[0, -5:, None])[:, 0], logits.amax(1))
+    assert ours.config._attn_implementation == register()

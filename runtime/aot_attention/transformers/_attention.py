@@ -1,4 +1,4 @@
-"""The attention function that models call."""
+"""The attention functions that models call."""
 
 from typing import Any
 
@@ -8,16 +8,18 @@ from .._errors import InvalidArgument, Unsupported
 from ..torch import _functions
 from ..torch._heads_first import attend_heads_first
 from ._mask import Mask
-from ._packing import offsets_of_positions
+from ._mask_tensor import description_of, values_of
+from ._packing import offsets_of_positions, ranges_of_offsets
 
 _DECODE_TOKENS = 8
+_HALVES = (torch.float16, torch.bfloat16)
 _REFUSED = {
     "output_attentions": "the weights are never stored",
     "head_mask": "the weights are never stored",
-    "indices": "the kernels cannot select single keys",
-    "block_indices": "use aot_attention.selected_attention for selected blocks",
-    "cache": "use aot_attention.attention_with_kvcache for a paged cache",
+    "cache": "a paged cache needs the name 'paged|aot_attention'",
 }
+_RARE_OPTIONS = frozenset((*_REFUSED, "indices", "block_indices"))
+_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def attend(
@@ -35,93 +37,168 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, seqlen, dim) tensors, and returns (batch, seqlen, heads, dim)."""
-    _refuse(dropout, options)
-    dtype = _sixteen_bit_dtype(module, query)
-    if not query.dtype == key.dtype == value.dtype == dtype:
+    if (
+        query.dtype not in _HALVES
+        or not query.dtype == key.dtype == value.dtype
+        or _is_autocasting()
+    ):
+        dtype = _working_dtype(module, query)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     mask = _read_mask(module, attention_mask, query, key, options)
-    scores: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap or None,
-        "sinks": s_aux,
-        "causal": mask.causal,
-        "window": mask.window,
-        "align": mask.align,
-    }
-    packing = _packing(mask, query, options)
+    bias = mask.keep if position_bias is None else _add(mask.keep, position_bias)
+    if not _RARE_OPTIONS.isdisjoint(options.keys()):
+        _refuse(options)
+        bias = _add(bias, _selection(module, query, key, options))
+    # Every layer pays for each option on the host, so defaults are left out.
+    scores: dict[str, Any] = {"scale": scaling, "causal": mask.causal}
+    if mask.window != (None, None):
+        scores["window"] = mask.window
+    if mask.align != "bottom_right":
+        scores["align"] = mask.align
+    if mask.chunk is not None:
+        scores["chunk"] = mask.chunk
+    if softcap:
+        scores["softcap"] = softcap
+    if s_aux is not None:
+        scores["sinks"] = s_aux
+    if dropout:
+        scores["dropout"] = dropout
+
+    ranges, packing = mask.ranges, _packing(mask, query, options)
     if packing is not None:
-        if position_bias is not None or mask.keep is not None:
+        batch, _, queries, _ = query.shape
+        is_given = options.get("cu_seq_lens_k") is not None
+        keys = key.shape[2] if is_given else queries  # The rest of a static cache is empty.
+        if bias is None and ranges is None and mask.chunk is None and mask.is_token is None:
+            if keys != key.shape[2]:
+                key, value = key[:, :, :keys], value[:, :, :keys]
+            q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+            out = _functions.attention_varlen(q, k, v, *packing, **scores)
+            return out.unflatten(0, (batch, queries)), None
+        if queries != keys and (mask.causal or mask.window != (None, None)):
             raise Unsupported(
-                "packed sequences cannot have a position bias or an attention_mask too: "
-                "pad the batch instead, or leave the mask out"
+                "packed sequences with cached keys, as in generate_batch, cannot also have a "
+                "position bias, an indexer, chunks or padding: use generate"
             )
-        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        if mask.used_keys is not None and options.get("cu_seq_lens_k") is None:
-            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]  # the rest of a static cache is empty
-        out = _functions.attention_varlen(
-            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *packing, **scores
-        )
-        return out.unflatten(0, (q.shape[0], q.shape[1])), None
-    if position_bias is None and _suits_the_cache_kernels(mask, query, key, value, s_aux):
+        own = ranges_of_offsets(packing, batch, queries, keys, mask.is_token)
+        ranges = own if ranges is None else own.clamp(ranges[..., :1], ranges[..., 1:])
+    elif (
+        bias is mask.keep
+        and not dropout
+        and _suits_the_cache_kernels(mask, query, key, value, s_aux)
+    ):
         q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
         lengths = {"cache_seqlens": mask.used_keys, "cache_leftpad": mask.first_key}
         return _functions.attention_with_kvcache(q, k, v, **lengths, **scores), None
-    scores["bias"], scores["seqused_k"] = _bias(mask.keep, position_bias, dtype), mask.used_keys
+    if bias is not None:
+        scores["bias"] = bias if bias.dtype in (query.dtype, torch.bool) else bias.float()
+    if mask.used_keys is not None:
+        scores["seqused_k"] = mask.used_keys
+    if ranges is not None:
+        scores["key_ranges"] = ranges
     return attend_heads_first(query, key, value, scores, order=None), None
 
 
-def _refuse(dropout: float, options: dict[str, Any]) -> None:
-    if dropout:
-        raise Unsupported(
-            f"attention dropout is {dropout}, and the kernels have none: "
-            "set it to 0 in the model's config, or call model.eval()"
+def attend_paged(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    cache: Any = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """Continuous batching: one row holds all the requests, and the cache gathers their keys."""
+    if cache is None:
+        raise InvalidArgument(
+            "'paged|aot_attention' is for generate_batch, which gives it a cache: "
+            "use 'aot_attention' for other calls"
         )
+    k, v = cache.update(key, value, module.layer_idx, options["read_index"], options["write_index"])
+    width = cache.sliding_windows[module.layer_idx]  # 1 stands for no window.
+    if isinstance(offsets := options["cu_seq_lens_k"], dict):
+        options["cu_seq_lens_k"] = offsets["full_attention" if width == 1 else "sliding_attention"]
+    options |= {"is_causal": True, "sliding_window": None if width == 1 else width}
+    k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    return attend(module, query, k, v, attention_mask, dropout, scaling, **options)
+
+
+def _refuse(options: dict[str, Any]) -> None:
     for name, reason in _REFUSED.items():
         if options.get(name) is not None and options[name] is not False:
             raise Unsupported(f"{name} is given, but {reason}. attn_implementation='eager' has it.")
 
 
-def _sixteen_bit_dtype(module: torch.nn.Module, query: torch.Tensor) -> Any:
+def _working_dtype(module: torch.nn.Module, query: torch.Tensor) -> Any:
     """Under autocast and PEFT, a model of 16 bits may produce float32 queries."""
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+    if _is_autocasting() and torch.is_autocast_enabled(query.device.type):
         return torch.get_autocast_dtype(query.device.type)
-    halves = (torch.float16, torch.bfloat16)
-    if query.dtype in halves:
+    if query.dtype in _HALVES:
         return query.dtype
     for parameter in module.parameters():
-        if parameter.dtype in halves:
+        if parameter.dtype in _HALVES:
             return parameter.dtype
     config: Any = getattr(module, "config", None)
-    if hasattr(config, "quantization_config") and config.dtype in halves:
+    if hasattr(config, "quantization_config") and config.dtype in _HALVES:
         return config.dtype
-    raise Unsupported(
-        f"the model computes in {query.dtype}: load it with dtype=torch.bfloat16 or "
-        "torch.float16, or run it under torch.autocast"
-    )
+    return query.dtype
 
 
 def _read_mask(
     module: torch.nn.Module, given: Any, q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]
 ) -> Mask:
     """As in the eager implementation, a mask says all there is to say of causality and windows."""
-    if isinstance(given, Mask):
-        if given.used_keys is None and given.keep is None:
-            return given  # `first_key` comes only with `keep`, and `_packing` moves the offsets.
-        moved: list[Any] = [f.to(q.device) if isinstance(f, torch.Tensor) else f for f in given]
+    if given is None:
+        causal, width = options.get("is_causal"), options.get("sliding_window")
+        return Mask(
+            causal=bool(getattr(module, "is_causal", True) if causal is None else causal),
+            window=(None, None) if width is None else (width - 1, width - 1),
+            may_be_packed=q.shape[2] == k.shape[2],
+        )
+    mask = description_of(given, (q.shape[0], 1, q.shape[2], k.shape[2]))
+    if mask is not None:
+        if mask.used_keys is None and mask.keep is None and mask.ranges is None:
+            return mask  # `_packing` moves the offsets, and no other tensor comes without these.
+        moved: list[Any] = [f.to(q.device) if isinstance(f, torch.Tensor) else f for f in mask]
         return Mask(*moved)
-    if given is not None:
-        if given.ndim != 4:
-            raise InvalidArgument(
-                f"this model passes an attention_mask of shape {tuple(given.shape)} that did not "
-                "come from transformers' mask functions: use attn_implementation='sdpa'"
-            )
-        return Mask(keep=given[..., : k.shape[2]])
-    causal, width = options.get("is_causal"), options.get("sliding_window")
-    return Mask(
-        causal=bool(getattr(module, "is_causal", True) if causal is None else causal),
-        window=(None, None) if width is None else (width - 1, width - 1),
-        may_be_packed=q.shape[2] == k.shape[2],
-    )
+    if given.ndim != 4:
+        raise InvalidArgument(
+            f"this model passes an attention_mask of shape {tuple(given.shape)} that did not "
+            "come from transformers' mask functions: use attn_implementation='sdpa'"
+        )
+    return Mask(keep=values_of(given)[..., : k.shape[2]])
+
+
+def _selection(module: Any, q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> Any:
+    """A boolean bias for the keys, or the blocks of keys, that a model's indexer chose."""
+    keys = k.shape[2]
+    if (indices := options.get("indices")) is not None:  # (batch, queries, slots)
+        return _chosen(indices, keys)[:, None]
+    if (indices := options.get("block_indices")) is not None:  # (batch, groups, queries, slots)
+        size = module.indexer.block_size
+        blocks = _chosen(indices, -(-keys // size)).repeat_interleave(size, -1)[..., :keys]
+        return blocks.repeat_interleave(q.shape[1] // indices.shape[1], 1)
+    return None
+
+
+def _chosen(indices: torch.Tensor, count: int) -> torch.Tensor:
+    """A negative index is an empty slot."""
+    flags = indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool)
+    return flags.scatter(-1, torch.where(indices < 0, count, indices).long(), True)[..., :count]
+
+
+def _add(first: Any, second: Any) -> Any:
+    """Two biases as one. Each is boolean, additive or None."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return (
+            first & second if second.dtype == torch.bool else torch.where(first, second, -torch.inf)
+        )
+    return _add(second, first) if second.dtype == torch.bool else first + second
 
 
 def _packing(
@@ -132,8 +209,6 @@ def _packing(
     if given[0] is not None or given[1] is not None:
         if given[0] is None or given[1] is None:
             raise InvalidArgument("give both cu_seq_lens_q and cu_seq_lens_k, or neither")
-        if mask.align == "top_left":
-            raise Unsupported("cu_seq_lens_q cannot be combined with padding: leave one out")
         return given[0].to(q.device, torch.int32), given[1].to(q.device, torch.int32)
     offsets, positions = mask.cu_seqlens, options.get("position_ids")
     if mask.may_be_packed and positions is not None:
@@ -144,8 +219,12 @@ def _packing(
 
 
 def _suits_the_cache_kernels(mask: Mask, q: torch.Tensor, *others: Any) -> bool:
-    """They split long keys and skip left padding, but take no bias and have no backward pass."""
-    if mask.first_key is None and (mask.keep is not None or q.shape[2] > _DECODE_TOKENS):
+    """They split long keys and skip left padding, but have no bias, float32 or backward pass."""
+    if mask.first_key is None and (
+        mask.keep is not None or mask.ranges is not None or q.shape[2] > _DECODE_TOKENS
+    ):
+        return False
+    if q.dtype not in _HALVES:
         return False
     if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in (q, *others)]):
         return False
@@ -158,15 +237,3 @@ def _is_addressable(cache: torch.Tensor) -> bool:
     )  # which cannot be traced
     steps = (*cache.stride()[:-1], cache.shape[-1], offset)
     return cache.stride(-1) == 1 and all([step % 8 == 0 for step in steps])
-
-
-def _bias(keep: Any, position_bias: Any, dtype: Any) -> Any:
-    if position_bias is None:
-        bias = keep
-    elif keep is None:
-        bias = position_bias
-    elif keep.dtype == torch.bool:
-        bias = torch.where(keep, position_bias, -torch.inf)
-    else:
-        bias = position_bias + keep
-    return bias if bias is None or bias.dtype in (dtype, torch.bool) else bias.float()

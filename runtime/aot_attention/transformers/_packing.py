@@ -30,10 +30,18 @@ def offsets_of_positions(position_ids: torch.Tensor, batch: int) -> torch.Tensor
         and _latest[1] == (position_ids._version, batch)
     ):
         return _latest[2]
-    offsets = _offsets(_restarts(position_ids).expand(batch, -1))
+    offsets = None
+    if not (may_read(position_ids) and _only_rise(position_ids)):
+        offsets = _offsets(_restarts(position_ids).expand(batch, -1))
     if is_versioned:
         _latest = (weakref.ref(position_ids), (position_ids._version, batch), offsets)
     return offsets
+
+
+def _only_rise(position_ids: torch.Tensor) -> bool:
+    """The usual case takes one copy to the host, where `_restarts` takes 16 launches."""
+    positions = position_ids.cpu().numpy()
+    return bool((positions[:, 1:] > positions[:, :-1]).all())
 
 
 def _restarts(position_ids: torch.Tensor) -> torch.Tensor:
@@ -61,3 +69,22 @@ def _offsets(restarts: torch.Tensor) -> torch.Tensor | None:
         return None
     wanted = torch.arange(1, count + 2, device=numbers.device)
     return torch.searchsorted(numbers, wanted, out_int32=True)
+
+
+def ranges_of_offsets(
+    offsets: tuple[torch.Tensor, torch.Tensor], batch: int, queries: int, keys: int, is_token: Any
+) -> torch.Tensor:
+    """`key_ranges` that keep the sequences apart, for the offsets of the queries and the keys."""
+    of_queries = _numbers(offsets[0], batch, queries, is_token if queries == keys else None)
+    of_keys = _numbers(offsets[1], batch, keys, is_token)
+    sides = [torch.searchsorted(of_keys, of_queries, right=right) for right in (False, True)]
+    return torch.stack(sides, -1).int()
+
+
+def _numbers(offsets: torch.Tensor, batch: int, length: int, is_token: Any) -> torch.Tensor:
+    """Each token's sequence. Offsets that end at the count of real tokens leave out the padding."""
+    places = torch.arange(batch * length, device=offsets.device)
+    if is_token is not None:
+        counts = is_token.flatten().cumsum(0)
+        places = torch.where(offsets[-1] == counts[-1], counts - 1, places)
+    return torch.searchsorted(offsets, places, right=True).view(batch, length)
