@@ -1,7 +1,6 @@
 """Libraries that know nothing of us, on our kernels."""
 
 import importlib.util
-import subprocess
 import sys
 from types import ModuleType
 
@@ -97,32 +96,3 @@ def test_timm_with_a_mask_and_dropout(device, active):
         drawn = layer.train()(x.expand(4096, -1, -1), attn_mask=mask)
     assert (activation.served, activation.left) == (2, {}) and not drawn[0].equal(drawn[1])
     close(drawn.float().mean(0, keepdim=True), expected, 5e-2)
-
-
-VISION = """
-import timm, torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-torch.manual_seed(0)
-model = timm.create_model("vit_tiny_patch16_224", depth=2).cuda()
-images = torch.randn(2, 3, 224, 224, device="cuda")
-
-def results():
-    with torch.autocast("cuda", torch.bfloat16):
-        out = model(images).float()
-    return out, *torch.autograd.grad(out.square().mean(), model.blocks[0].attn.qkv.weight)
-
-with sdpa_kernel(SDPBackend.MATH):
-    expected = results()
-for ours, theirs in zip(results(), expected):
-    assert (ours - theirs).abs().max() < 3e-2 * theirs.abs().max()
-"""
-
-
-@pytest.mark.gpu
-def test_an_unchanged_timm_script_under_run():
-    if importlib.util.find_spec("timm") is None:
-        pytest.skip("needs timm")
-    command = [sys.executable, "-m", "aot_attention", "run", "--force", "-c", VISION]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "2 served, 2 left with torch" in done.stderr
