@@ -1,4 +1,6 @@
-"""The rest of `flash_attn`: padding, rotary layers and the private passes."""
+"""The rest of `flash_attn` and `flash_attn_3`: padding, rotary layers and the private passes."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from aot_attention import InvalidArgument
 from aot_attention.compat.flash_attn import bert_padding
 from aot_attention.compat.flash_attn import flash_attn_interface as interface
 from aot_attention.compat.flash_attn.layers import rotary
+from aot_attention.compat.flash_attn_3 import flash_attn_interface as interface_3
 
 from .tensors import close, random
 
@@ -103,3 +106,37 @@ def test_the_private_passes_agree_with_autograd(device, is_packed, rate):
         close(ours.view_as(theirs), theirs, 1e-2)
     with pytest.raises(InvalidArgument, match="rng_state must be"):
         backward(*arguments, 0.1, *scores, False)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_version_3s_private_passes_agree_with_autograd(device, is_packed):
+    inputs = [random(device, 2, 9, 2, 64).requires_grad_() for _ in "qkv"]
+    scores, used = {"softmax_scale": 0.2, "softcap": 3.0}, None
+    function, packing = interface_3.flash_attn_func, {}
+    if is_packed:
+        inputs, function = [t.flatten(0, 1) for t in inputs], interface_3.flash_attn_varlen_func
+        offsets = torch.tensor([0, 9, 18], device=device).int()
+        packing, used = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}, offsets.diff() - 2
+        function = partial(function, seqused_q=used, **packing)
+    expected = function(*inputs, causal=True, window_size=(4, -1), **scores)
+    grad_out = torch.randn_like(expected)
+    scores |= {"window_size_left": 4, **packing}
+    out, lse, *_ = interface_3._flash_attn_forward(*inputs, causal=True, seqused_q=used, **scores)
+    assert out.equal(expected) and not out.requires_grad
+    gradients = {name: torch.full_like(out, torch.nan) for name in ("dq", "dk", "dv")}
+    interface_3._flash_attn_backward(
+        grad_out, *inputs, out, lse, is_causal=True, sequed_q=used, **gradients, **scores
+    )
+    wanted = torch.autograd.grad(expected, inputs, grad_out)
+    for ours, theirs in zip(gradients.values(), wanted, strict=True):
+        close(ours, theirs, 1e-2)
+
+
+def test_version_3s_private_forward_appends_to_a_cache(device):
+    q, new, cache = (random(device, 1, n, 2, 64) for n in (2, 2, 9))
+    length = torch.tensor([4], device=device).int()
+    keys = torch.cat([cache[:, :4], new], 1)
+    out = interface_3._flash_attn_forward(q, cache, cache.clone(), new, new, seqused_k=length)[0]
+    close(out, interface_3.flash_attn_func(q, keys, keys))
+    with pytest.raises(InvalidArgument, match="none of a cache's arguments"):
+        interface_3._flash_attn_forward(q, q, q, new, cu_seqlens_q=length, cu_seqlens_k=length)

@@ -28,6 +28,8 @@ def test_the_originals_names_give_our_modules(install):
     for rest in ("bert_padding", "layers.rotary", "ops.triton.rotary", "flash_attn_interface"):
         module = importlib.import_module(f"flash_attn.{rest}")
         assert module.__spec__.name == f"aot_attention.compat.flash_attn.{rest}"
+    newer = importlib.import_module("flash_attn_3.flash_attn_interface")
+    assert newer.flash_attn_func is flash_attn_3.flash_attn_func
     assert importlib.metadata.version("Flash-Attn") == flash_attn.__version__ == "2.8.3"
     assert importlib.metadata.packages_distributions()["flash_attn_3"][0] == "flash_attn_3"
     assert importlib.util.find_spec("flash_attn_3._C") is None

@@ -1,25 +1,13 @@
-"""The functions of FlashAttention 3's `flash_attn_interface`. See docs/compat.md."""
+"""FlashAttention 3's public functions."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import InvalidArgument, Unsupported
-from ..torch import _functions
-from . import _cache_layout, _cache_update, _conventions, _flash_attn_3, _forks
-from ._install import PACKAGES as _PACKAGES
-
-__version__ = _PACKAGES["flash_attn_interface"][2]
-__path__: list[str] = []  # The original is a package, in which libraries look for submodules.
-__all__ = [
-    "flash_attn_combine",
-    "flash_attn_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "get_scheduler_metadata",
-]
+from ..._errors import InvalidArgument, Unsupported
+from ...torch import _functions
+from .. import _cache_layout, _cache_update, _conventions, _flash_attn_3, _forks
 
 
 def flash_attn_func(
