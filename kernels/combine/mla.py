@@ -90,9 +90,8 @@ def _merge_in_groups(
 
 
 def _place(p: Parameters, vector: Int32) -> tuple[Int32, Int32]:
-    """A vector's row, and its number there. The width is a power of two."""
-    bits = ptx.floor_log2(p.out_dim) - 2
-    return vector >> bits, vector & ((1 << bits) - 1)
+    """A vector's row, and its number there."""
+    return ptx.divide(vector, p.out_dim >> 2)
 
 
 def _load(p: Parameters, record: CutRequest, tokens: Tokens, split: Int32, vector: Int32) -> State:

@@ -14,7 +14,7 @@ from aot_build.declaration import Parameters
 
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
-from .arrays import load_entry
+from .arrays import address_in, load_entry
 from .parameters import LENGTHS, Group, strided
 
 RECORD_WORDS = 8
@@ -144,6 +144,14 @@ def read_sequence(p: Parameters, batch: Int32) -> Sequence:
         key_start=key_start + padding,
         key_length=key_used - padding,
     )
+
+
+def prefetch_entries(p: Parameters) -> None:
+    """Brings the usual lengths into L2. It may precede the wait for the kernel before."""
+    batch = cute.arch.thread_idx()[0] * 32
+    for name in ("seqused_k", "cu_seqlens_q"):
+        exists = (getattr(p, name) != 0) & (batch < p.sequences)
+        memory.prefetch(address_in(p, name, 4, batch=batch), exists)
 
 
 def read_entry(p: Parameters, index: Int32) -> Sequence:

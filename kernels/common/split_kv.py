@@ -16,7 +16,7 @@ partitions get shares of 5, so A has two splits and B one:
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
@@ -25,7 +25,7 @@ from aot_build.declaration import Parameters, Traced
 
 from ..hardware import memory, ptx
 from ..hardware.ptx import as_float, as_floats, select
-from ..hardware.warp import ballot, count_bits, running_sums
+from ..hardware.warp import across_warp, ballot, count_bits, running_sums
 from .merge import EMPTY_LSE_BITS, State
 from .parameters import Group
 
@@ -53,6 +53,7 @@ SHARES: Group = {
     "least_share": "i32",
 }
 
+ALIGNED_SHARES: Group = {**SHARES, "least_aligned_blocks": "i32"}
 SPLIT_KV: Group = {**PARTIALS, **SHARES}
 
 
@@ -61,6 +62,12 @@ class Extent(NamedTuple):
 
     tiles: Int32  # 0 for a request that the kernel leaves out. With `splits`, always 1.
     blocks: Int32  # of each tile. One with no keys is given one block.
+    facts: tuple[Int32, ...] = ()  # whatever else was read, which `Share.facts` hands back
+
+    def from_lane(self, lane: Int32) -> "Extent":
+        own = (self.tiles, self.blocks, *self.facts)
+        tiles, blocks, *facts = (Int32(cute.arch.shuffle_sync(value, lane)) for value in own)
+        return Extent(tiles, blocks, tuple(facts))
 
 
 class Split(NamedTuple):
@@ -89,6 +96,14 @@ class CutRequest(NamedTuple):
 
     def slot(self, split: Int32) -> Int32:
         return select(split == 0, self.first_slot, self.second_slot + split - 1)
+
+
+class _Survey(NamedTuple):
+    total: Int32  # places on the line
+    share: Int32
+    request: Int32  # in which the partition's share starts
+    start: Int32  # that request's place
+    extent: Extent
 
 
 def read_cut(p: Parameters, record: Int32) -> tuple[CutRequest, Tokens]:
@@ -140,28 +155,46 @@ class Share(Traced):
     ) -> None:
         self._p, self._partition, self._measure, self._ahead = p, partition, measure, ahead
         self._keeps_records = keeps_records & (p.split_records != 0)
-        self._share, self._end, request, start = self._survey()
+        total, self._share, request, start, self._surveyed = self._survey()
+        self._end = ptx.minimum((partition + 1) * self._share, total)
         # The next request, its place, and the first place that has not been handed out.
-        self._state = cute.make_rmem_tensor(3, Int32)
+        self._state = cute.make_rmem_tensor(3 + len(self._surveyed.facts), Int32)
         self._state[0], self._state[1], self._state[2] = request, start, partition * self._share
         is_keeper = self._keeps_records & self._cuts_freely()
         memory.store(_record_address(p, partition), *[Int32(0)] * 4, where=is_keeper)
 
-    @cute.jit
+    def first_split(self) -> Split:
+        """Does what the first `next_split` would, sooner: the survey has measured its request."""
+        return self._find_split(Boolean(True))
+
     def next_split(self) -> Split:
-        state = self._state
+        return self._find_split(Boolean(False))
+
+    def facts(self) -> list[Int32]:
+        """Those in the Extent of the last split's request."""
+        return [self._state[3 + i] for i in range(len(self._surveyed.facts))]
+
+    @cute.jit
+    def _find_split(self, is_measured: Boolean) -> Split:
+        state, extent = self._state, self._surveyed
         request, start, place = state[0], state[1], state[2]
         split = Split(*[Int32(0)] * len(Split._fields))
         while (split.blocks == 0) & (request < self._p.requests) & (place < self._end):
-            extent = self._extent(request)
-            following = start + extent.tiles * self._tile_places(extent.blocks)
+            if ~is_measured:
+                extent = self._extent(request)
+            is_measured = Boolean(False)
+            following = start + self._places(extent)
             if place < following:
                 split, place = self._cut(request, start, extent.blocks, place)
             if place >= following:
                 request += 1
                 start = following
-        state[0], state[1], state[2] = request, start, place
+        self._keep(request, start, place, *extent.facts)
         return split
+
+    def _keep(self, *values: Int32) -> None:
+        for i, value in enumerate(values):
+            self._state[i] = value
 
     @cute.jit
     def record(self, split: Split, tokens: Tokens) -> None:
@@ -173,43 +206,60 @@ class Share(Traced):
             self._write_record(self._partition, last - first + 1 + (first + 1 << 16), tokens)
 
     @cute.jit
-    def _survey(self) -> tuple[Int32, Int32, Int32, Int32]:
-        """Returns the share's length and end, and a request that starts by it, with its place."""
+    def _survey(self) -> _Survey:
+        p, lane = self._p, cute.arch.lane_idx()
+        request, start, total = Int32(0), Int32(0), Int32(0)
+        if p.requests > 32:
+            request, start, total = self._survey_runs()
+        # Each lane measures one request.
+        extent = self._extent(ptx.minimum(request + lane, p.requests - 1))
+        own = select(request + lane < p.requests, self._places(extent), 0)
+        through = start + running_sums([own])[0]
+        if p.requests <= 32:
+            total = Int32(cute.arch.shuffle_sync(through, 31))
+        share = self._share_of(total)
+        passed, start = _find_lane(own, through, self._partition * share)
+        return _Survey(total, share, request + passed, start, extent.from_lane(passed))
+
+    @cute.jit
+    def _survey_runs(self) -> tuple[Int32, Int32, Int32]:
+        """Returns the run of requests in which the share starts, its place, and the line's end."""
         p, lane = self._p, cute.arch.lane_idx()
         run = (p.requests + 31) >> 5  # each lane measures this many neighbours
-        own = Int32(0)
-        if run == 1:
-            own = self._places_of(lane, p.requests, 1)
-        else:
-            end = ptx.minimum((lane + 1) * run, p.requests)
-            for first in cutlass.range(0, run, self._ahead, unroll=1):
-                own += self._places_of(lane * run + first, end, self._ahead)
+        own, end = Int32(0), ptx.minimum((lane + 1) * run, p.requests)
+        for first in cutlass.range(0, run, self._ahead, unroll=1):
+            own += self._places_of(lane * run + first, end)
         through = running_sums([own])[0]
         total = Int32(cute.arch.shuffle_sync(through, 31))
-        share = ptx.maximum(ptx.ceil_divide(total - p.split_cost, p.partitions), p.least_share)
-        first_place = self._partition * share
-        passed, start = _find_lane(own, through, first_place)
-        request = passed * run
-        if run > 2:  # The lanes measure that lane's run together, which is faster than a walk.
-            own = self._places_of(request + lane, p.requests, 1)
-            passed, start = _find_lane(own, start + running_sums([own])[0], first_place)
-            request += passed
-        return share, ptx.minimum(first_place + share, total), request, start
+        passed, start = _find_lane(own, through, self._partition * self._share_of(total))
+        return passed * run, start, total
 
-    def _places_of(self, first: Int32, end: Int32, count: int) -> Int32:
-        """Counts the places of `count` requests before `end`, with all loads issued first."""
-        extents = [self._extent(ptx.minimum(first + i, self._p.requests - 1)) for i in range(count)]
-        places = [tiles * self._tile_places(blocks) for tiles, blocks in extents]
-        return sum(select(first + i < end, places[i], 0) for i in range(count))
+    def _share_of(self, total: Int32) -> Int32:
+        p = self._p
+        return ptx.maximum(ptx.ceil_divide(total - p.split_cost, p.partitions), p.least_share)
+
+    def _places_of(self, first: Int32, end: Int32) -> Int32:
+        """Counts the places of `ahead` requests before `end`, with all loads issued first."""
+        requests = [first + i for i in range(self._ahead)]
+        extents = [self._extent(ptx.minimum(each, self._p.requests - 1)) for each in requests]
+        pairs = zip(requests, map(self._places, extents), strict=True)
+        return sum(select(request < end, places, 0) for request, places in pairs)
+
+    def _places(self, extent: Extent) -> Int32:
+        return extent.tiles * self._tile_places(extent.blocks)
 
     def _extent(self, request: Int32) -> Extent:
-        tiles, blocks = self._measure(request)
-        return Extent(tiles, ptx.maximum(blocks, 1))
+        extent = self._measure(request)
+        return extent._replace(blocks=ptx.maximum(extent.blocks, 1))
 
     def _cuts_freely(self) -> Boolean:
         return Boolean(True)
 
     def _tile_places(self, blocks: Int32) -> Int32:
+        return self._free_places(blocks)
+
+    def _free_places(self, blocks: Int32) -> Int32:
+        """Those of a tile whose cuts are free."""
         return blocks + self._p.split_cost
 
     def _cut(
@@ -224,7 +274,7 @@ class Share(Traced):
     ) -> tuple[Split, Int32]:
         """A partition has two slots: for the tile that it continues, and for one that it begins."""
         p, partition = self._p, self._partition
-        tile, step = Int32(0), blocks + p.split_cost
+        tile, step = Int32(0), self._free_places(blocks)
         if place - start >= step:
             tile = ptx.divide(place - start, step)[0]
         start += tile * step
@@ -235,6 +285,55 @@ class Share(Traced):
 
     def _write_record(self, index: Int32, word: Int32, tokens: Tokens) -> None:
         memory.store(_record_address(self._p, index), word, *tokens, where=self._keeps_records)
+
+
+class AlignedShare(Share):
+    """A share that cuts all tiles of the longest request that has several at the same keys.
+
+    Those tiles are padded to whole shares. They then read each block at about the same time, and
+    only one of them reads it from device memory.
+    """
+
+    def __init__(self, p: Parameters, *others: Any) -> None:
+        self._longest = cute.make_rmem_tensor(1, Int32)  # blocks, of what this lane has measured
+        self._aligned = cute.make_rmem_tensor(3, Int32)  # a tile's blocks and places, and the share
+        self._longest.fill(0)
+        self._aligned.fill(0)
+        super().__init__(p, *others)
+
+    @cute.jit
+    def _survey(self) -> _Survey:
+        zero = Int32(0)
+        survey, again = _Survey(zero, zero, zero, zero, Extent(zero, zero)), Boolean(True)
+        while again:
+            survey = Share._survey(self)
+            again = self._align(survey)
+        return survey
+
+    @cute.jit
+    def _align(self, survey: _Survey) -> Boolean:
+        """Returns whether it has padded the line, which it does at most once."""
+        p, blocks, pads = self._p, across_warp("max", self._longest[0]), Boolean(False)
+        if (blocks >= p.least_aligned_blocks) & (self._aligned[0] == 0):
+            places = blocks + p.split_cost
+            shares = ptx.maximum(ptx.divide(places * p.partitions, survey.total)[0], 1)
+            share = ptx.maximum(ptx.ceil_divide(places, shares), p.least_share)
+            pads = (share >= survey.share) & (share <= survey.share + (survey.share >> 2))
+            if pads:
+                self._aligned[0], self._aligned[2] = blocks, share
+                self._aligned[1] = ptx.ceil_divide(places, share) * share
+        return pads
+
+    def _extent(self, request: Int32) -> Extent:
+        extent = super()._extent(request)
+        self._longest[0] = ptx.maximum(self._longest[0], select(extent.tiles > 1, extent.blocks, 0))
+        return extent
+
+    def _share_of(self, total: Int32) -> Int32:
+        return ptx.maximum(super()._share_of(total), self._aligned[2])
+
+    def _free_places(self, blocks: Int32) -> Int32:
+        return select(blocks == self._aligned[0], self._aligned[1], super()._free_places(blocks))
 
 
 class SplitKV(Share):

@@ -19,6 +19,7 @@ from ..common.mask import MASK, keep_columns
 from ..common.parameters import PAGING, SCALES, Group, any_float, strided
 from ..common.scales import read_scales
 from ..common.scores import Place, Scales, ScoreModifiers, read_slope
+from ..common.sequences import prefetch_entries
 from ..common.softmax import Softmax, WeightRange
 from ..common.split_kv import SPLIT_KV, Tokens
 from ..hardware import memory
@@ -34,7 +35,7 @@ from .config import WARP_ROWS, Config, SharedStorage, with_room_beside
 from .loader import CACHE, FILLING_ARRIVALS, MAPS, Block, load_block, prefetch_cache
 from .output import Output
 from .products import Products
-from .work import MOST_TILES, WORK, Keys, Row, Tile, read_request, tokens_of
+from .work import MOST_TILES, WORK, Keys, Row, Tile, current_request, tokens_of
 
 # float16 ends at 2^16. Using its top keeps the many small weights of a long request.
 _WEIGHTS = WeightRange(boost=7.0, headroom=8.0)
@@ -76,6 +77,7 @@ def declare(config: Config) -> Declaration:
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
+    prefetch_entries(p)
     base = memory.shared_base()
     shared = SharedStorage(config, uniform(base))
     warp = uniform(Int32(cute.arch.warp_idx()))
@@ -99,10 +101,10 @@ def _produce(
 ) -> None:
     query_row = tile.row(warp * 32 + cute.arch.lane_idx())
     split_kv, iteration = tile.divide_keys(keeps_records=False), Int32(0)
-    split = split_kv.next_split()
+    split = split_kv.first_split()
     cute.arch.barrier()  # Meanwhile a consumer has initialised the pipeline.
     while split.blocks > 0:
-        tokens, keys = read_request(p, split.request)
+        tokens, keys = current_request(p, split_kv)
         if iteration > 0:
             _prefetch_queries(config, p, tile, tokens_of(p, split, tokens), query_row)
         index = (warp - iteration) & (config.producers - 1)
@@ -143,10 +145,10 @@ class Consumer(Traced):
     def run(self) -> None:
         config, p, products = self.config, self.p, self.products
         split_kv, iteration = self.tile.divide_keys(keeps_records=True), Int32(0)
-        split = split_kv.next_split()
+        split = split_kv.first_split()
         cute.arch.barrier()
         while split.blocks > 0:
-            tokens, keys = read_request(p, split.request)
+            tokens, keys = current_request(p, split_kv)
             tokens, skipped = tokens_of(p, split, tokens), split.tile * p.tile_tokens
             out_scale = self.begin(tokens)
             split_kv.record(split, tokens)

@@ -1,26 +1,22 @@
 """A warp's two matrix products, for 16 query rows and one block of keys.
 
-An FP8 cache is widened in registers to float16, whatever the query's dtype: that takes the fewest
-instructions. A bfloat16 query is brought into float16's range by a power of two for each row.
+An FP8 cache is widened in registers to float16, whatever the query's dtype (common/narrowing.py).
 """
-
-from functools import reduce
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from aot_build.declaration import Traced
 
+from ..common.narrowing import narrow_row
 from ..common.products import Widen, add_scores, add_values, in_registers, lane_along, lane_down
 from ..hardware import memory, ptx
-from ..hardware.formats import pack_pair, unpack_pair, widen_fp8, widen_fp8_by_bits
-from ..hardware.fragments import across_row, by_rows, pack_as_operand
-from ..hardware.ptx import as_float, as_word
+from ..hardware.formats import widen_fp8, widen_fp8_by_bits
+from ..hardware.fragments import by_rows, pack_as_operand
 from ..hardware.shared_memory import SharedTile
 from ..hardware.target import target_of
 from .config import Config
 
 _IN_ORDER, _EVEN_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
-_QUERY_EXPONENT = 14  # of a rescaled row's largest element
 
 
 class Products(Traced):
@@ -54,7 +50,7 @@ class Products(Traced):
             words += memory.load_bytes(address + 2 * column, size, exists & (column < width))
         factor = Float32(self.cache_factor)
         if self._dtype != config.dtype:
-            words, inverse = _to_float16(words)
+            words, inverse = narrow_row(words)
             factor *= inverse
         for i, word in enumerate(words):
             self._queries[2 * i + row] = word
@@ -102,13 +98,3 @@ class Products(Traced):
         if order != _IN_ORDER:
             word = ptx.permute_bytes(word, word, sum(byte << 4 * i for i, byte in enumerate(order)))
         return widen_fp8("float16", word)
-
-
-def _to_float16(words: list[Int32]) -> tuple[list[Int32], Float32]:
-    """A row of bfloat16 pairs times a power of two, and that power's inverse."""
-    pairs = [unpack_pair("bfloat16", word) for word in words]
-    largest = reduce(cute.arch.fmax, [ptx.absolute(value) for pair in pairs for value in pair])
-    exponent = as_word(across_row(largest, cute.arch.fmax)) >> 23
-    inverse = ptx.clamp(exponent - _QUERY_EXPONENT, 1, 240)  # biased by 127
-    factor = as_float((254 - inverse) << 23)
-    return [pack_pair("float16", a * factor, b * factor) for a, b in pairs], as_float(inverse << 23)

@@ -9,7 +9,7 @@ from aot_build.declaration import Parameters, Traced
 from ..common.arrays import address_in
 from ..common.mask import KeyBlocks, Mask, Span, position_offset
 from ..common.parameters import Group, strided
-from ..common.sequences import ENTRIES, read_entry
+from ..common.sequences import ENTRIES, Sequence, read_entry
 from ..common.split_kv import Extent, Split, SplitKV, Tokens
 from ..hardware import ptx
 from ..hardware.ptx import select
@@ -63,13 +63,17 @@ class Keys(NamedTuple):
         return KeyBlocks(self.slots_of_any(p).first & -p.key_alignment, config.block_keys)
 
 
-def read_request(p: Parameters, request: Int32) -> tuple[Tokens, Keys]:
-    entry = read_entry(p, request)
+def request_of(p: Parameters, entry: Sequence) -> tuple[Tokens, Keys]:
     tokens, length = entry.query_rows, entry.key_length
     keys = Keys(
         entry.key_batch, entry.key_start, length, position_offset(p, tokens, length), tokens
     )
     return Tokens(entry.batch, entry.query_start, tokens), keys
+
+
+def current_request(p: Parameters, split_kv: SplitKV) -> tuple[Tokens, Keys]:
+    """That of the split which was handed out last."""
+    return request_of(p, Sequence(*split_kv.facts()))
 
 
 def tokens_of(p: Parameters, split: Split, tokens: Tokens) -> Tokens:
@@ -116,9 +120,11 @@ class Tile(Traced):
         return SplitKV(self._p, self._partition, self._measure, is_keeper)
 
     def _measure(self, request: Int32) -> Extent:
-        p, keys = self._p, read_request(self._p, request)[1]
+        p, entry = self._p, read_entry(self._p, request)
+        keys = request_of(p, entry)[1]
         tiles = select(keys.tokens > p.most_tokens, Int32(0), _count_tiles(p, keys.tokens))
-        return Extent(tiles, keys.blocks(self._config, p).count_to(keys.slots_of_any(p).end))
+        blocks = keys.blocks(self._config, p).count_to(keys.slots_of_any(p).end)
+        return Extent(tiles, blocks, tuple(entry))
 
 
 def _count_tiles(p: Parameters, tokens: Int32) -> Int32:

@@ -118,7 +118,10 @@ def test_long_queries_go_to_the_prefill_kernel(arch, rng, page_size, num_splits)
     with _driver.override(multiprocessors=24):
         ran = families(batch.check(rng, causal=True, num_splits=num_splits))
     forward = "forward_hopper" if arch == "sm_90" else "forward_ampere"
-    assert ran == ["split_table", forward, "forward_combine"]
+    if arch == "sm_90" and num_splits is None:
+        assert ran == [forward, "large_combine"]
+    else:
+        assert ran == ["split_table", forward, "forward_combine"]
 
 
 @pytest.mark.parametrize("arch", ["sm_90"], indirect=True)

@@ -133,3 +133,13 @@ def test_fp8_sums_of_128k_keys_keep_their_bits(arch, rng, dim, causal):
 def test_ampere_refuses_fp8_queries_and_names_the_way_out(arch, rng):
     with pytest.raises(aot_attention.Unsupported, match="bfloat16"):
         run("attention", *Heads(dtype=FP8).batched(rng, 4, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": -0.1}, {"softcap": 5.0}], ids=str)
+@pytest.mark.parametrize("exponent", [-100, -30, -8, 14, 20, 60])
+def test_a_bfloat16_query_beyond_float16s_range_with_an_fp8_cache(arch, rng, exponent, options):
+    q, k, v = Heads(2, 1, 128, kv_dtype=FP8).batched(rng, 9, 300)
+    sizes = np.array([0, -1, -3, 0, -20, 0, -2, 0, 60]).reshape(9, 1, 1)
+    q = (q.astype(np.float32) * 2.0 ** (exponent + sizes)).astype(q.dtype)
+    q[0, 0, 1] = 0
+    check("attention", q, k, v, seqused_q=ints(8), q_scale=2.0**-exponent, **options)

@@ -14,7 +14,8 @@ on_hopper = pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
 
 def check_shares(*operands, function="attention_varlen", **options):
     result = check(function, *operands, **options)
-    assert [kernel.family for kernel in result.kernels] == ["forward_hopper", "decode_combine"]
+    forward, combine = (kernel.family for kernel in result.kernels)
+    assert forward == "forward_hopper" and combine in ("decode_combine", "large_combine")
     return result
 
 
@@ -80,6 +81,25 @@ def test_one_long_request_among_short_ones_is_shared_evenly(arch, rng):
 
 
 @on_hopper
+@pytest.mark.parametrize("requests", [2, 40])
+def test_the_tiles_of_a_long_request_are_cut_at_the_same_keys(arch, rng, requests):
+    queries, keys = [0] * requests, [0] * requests
+    queries[:2], keys[:2] = (1, 256), (700, 128 * 46)
+    q, k, v, *starts = Heads(1, dim=128).packed(rng, queries, keys)
+    with driver.override(multiprocessors=13, l2_bytes=2**20):
+        call = Prepared("attention_varlen", np.zeros_like(q), k, v, *starts)
+        call.run()
+        check_shares(q, k, v, *starts)
+    arguments = call.plan._steps[0].arguments
+    start = arguments["partial_lses"].offset
+    lses = call.kwargs["workspace"].numpy()[start:].view(np.float32)[: 26 * 128].reshape(26, 128)
+    # A slot that holds a whole tile's split has an LSE in its last row.
+    sizes = np.rint(np.exp(lses[~np.isnan(lses[:, -1]), -1]))
+    assert sizes.sum() == 2 * keys[1]
+    assert (np.unique(sizes, return_counts=True)[1] % 2 == 0).all(), sizes
+
+
+@on_hopper
 def test_a_workspace_too_small_for_shares_is_still_enough(arch, eager_splits, rng):
     operands = Heads(4).packed(rng, [9], [1500])
     size = Prepared("attention_varlen", *operands, num_splits=1).plan.workspace_bytes
@@ -90,7 +110,7 @@ def test_a_workspace_too_small_for_shares_is_still_enough(arch, eager_splits, rn
 def test_offsets_that_run_backwards_stay_inside_the_workspace(arch, eager_splits, rng):
     q, k, v, _, _ = Heads().packed(rng, [200], [900])
     call = Prepared("attention_varlen", q, k, v, ints(0, 200, 0, 200), ints(0, 900, 0, 900))
-    assert call.plan.kernels[-1].startswith("decode_combine")
+    assert call.plan.kernels[-1].startswith("large_combine")
     call.run()  # The emulator and the guard bytes would catch a stray access.
 
 

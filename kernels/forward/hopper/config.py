@@ -82,9 +82,13 @@ class Config:
         return 1 if self.converts else ELEMENT_BYTES[self.dtype]
 
     @property
-    def weight_dtype(self) -> str:
-        """Of PV's operands. FP8 widens to float16 in a quarter of the instructions for bfloat16."""
+    def product_dtype(self) -> str:
+        """Of both products' operands. common/narrowing.py says why an FP8 cache has float16."""
         return "float16" if self.fp8_cache else self.dtype
+
+    @property
+    def narrows_queries(self) -> bool:
+        return self.product_dtype != self.dtype
 
     @property
     def out_dtype(self) -> str:

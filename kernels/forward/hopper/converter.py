@@ -1,7 +1,6 @@
 """The two warps that rewrite FP8 blocks between their load and their product."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 
 import cutlass
@@ -22,14 +21,13 @@ _LOADS_AHEAD = 2  # a third spills from the warp's 32 registers
 
 @cute.jit
 def convert_blocks(config: Constexpr, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
-    widen_keys, widen_values = partial(_widen, config.dtype), partial(_widen, config.weight_dtype)
     number, iteration = Int32(0), Int32(0)
     blocks = await_tile(shared, number)
     while blocks > 0:
         for _ in cutlass.range(blocks, unroll=1):
             if const_expr(config.fp8_cache):
-                _convert(config, p, shared, "k", widen_keys, iteration, warp)
-                _convert(config, p, shared, "v", widen_values, iteration, warp)
+                _convert(config, p, shared, "k", _widen, iteration, warp)
+                _convert(config, p, shared, "v", _widen, iteration, warp)
             else:
                 if (p.box_rows == 0) & (warp == 0):
                     publish_gathered(shared, "k", iteration)
@@ -57,10 +55,8 @@ def _convert(
     source.pipeline.release(iteration, needs_fence=False)  # publishing has fenced the loads too
 
 
-def _widen(
-    dtype: str, config: Config, source: Buffer, target: Buffer, iteration: Int32, warp: Int32
-) -> None:
-    """Widens to 16 bits. A lane takes a row, so the swizzle spreads them over banks."""
+def _widen(config: Config, source: Buffer, target: Buffer, iteration: Int32, warp: Int32) -> None:
+    """Widens to float16. A lane takes a row, so the swizzle spreads them over banks."""
     lane, own = cute.arch.lane_idx(), warp * 16
     read = source.slot_address(iteration) + source.tile.offset(lane, own)
     write = target.slot_address(iteration) + target.tile.offset(lane, 2 * own)
@@ -74,7 +70,7 @@ def _widen(
     for index, (row, byte) in enumerate(steps):
         if index + _LOADS_AHEAD < len(steps):
             loaded.append(load(*steps[index + _LOADS_AHEAD]))
-        wide = [pair for word in loaded[index] for pair in widen_fp8(dtype, word)]
+        wide = [pair for word in loaded[index] for pair in widen_fp8("float16", word)]
         memory.store(target.tile.moved(write, row, 2 * byte), *wide[:4])
         memory.store(target.tile.moved(write, row, 2 * byte + 16), *wide[4:])
     cute.arch.sync_warp()

@@ -15,8 +15,7 @@ Masks, packing, lengths and paging are run-time values that reach the consumers 
 from functools import partial
 from typing import Any
 
-import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, select_
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
@@ -24,8 +23,8 @@ from ...common.dropout import DROPOUT, DropoutRow, join_words, stream_of
 from ...common.mask import MASK, keep_columns
 from ...common.parameters import OUTPUT, PAGING, SCALES, TILING, Group, any_float
 from ...common.patterns import PATTERNS
-from ...common.sequences import ENTRIES
-from ...common.split_kv import SHARES
+from ...common.sequences import ENTRIES, prefetch_entries
+from ...common.split_kv import ALIGNED_SHARES
 from ...common.split_table import SPLITS
 from ...common.tile_scheduler import ORDER
 from ...common.work_order import WORK_ORDER
@@ -41,6 +40,7 @@ from .loader import load_blocks, load_listed_block
 from .modifiers import BlockModifiers, read_slopes
 from .output import finish_row, store_output
 from .promotion import PromotedProduct
+from .queries import narrow_queries, sign_queries
 from .rows import Rows
 from .softmax import Fp8Softmax, SpeculativeSoftmax
 from .tile import Tile, await_tile, read_tile
@@ -77,7 +77,7 @@ def declare(config: Config) -> Declaration:
         **GATHERED,
     }
     if config.takes_shares:  # With no partitions, none of these is read.
-        parameters |= {**SHARES, **ENTRIES, "skipped_tokens": "i32", "most_keys": "i32"}
+        parameters |= {**ALIGNED_SHARES, **ENTRIES, "skipped_tokens": "i32", "most_keys": "i32"}
     if config.modifiers:
         parameters |= {
             "bias_map": "tensor_map",  # (key, head, row, batch)
@@ -108,6 +108,8 @@ def declare(config: Config) -> Declaration:
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
+    if const_expr(config.takes_shares):
+        prefetch_entries(p)
     base = memory.shared_base()
     ptx.trap(where=base != _SHARED_BASE)
     shared = SharedStorage(config, Int32(_SHARED_BASE))
@@ -174,7 +176,8 @@ class Consumer(Traced):
         self.rows = Rows(p, warp)
         self.softmax: Any = Fp8Softmax() if config.is_fp8 else SpeculativeSoftmax(config.fp8_cache)
         self.slopes = cute.make_rmem_tensor(2, Float32)
-        element = ELEMENT_TYPES[config.dtype]
+        self.row_factors = cute.make_rmem_tensor(2, Float32)  # undo the narrowing of Q
+        element = ELEMENT_TYPES[config.product_dtype]
         self.qk = wgmma.Product(element, config.tile_keys)
         self.q = self.qk.shared_a(shared.q.address, shared.q.tile, config.query_stages)
         self.k = self.qk.shared_b(shared.k.address, shared.k.tile, config.stages)
@@ -182,8 +185,7 @@ class Consumer(Traced):
         if config.is_fp8:
             self.pv = PromotedProduct(element, config.value_dim)
         else:
-            weight = ELEMENT_TYPES[config.weight_dtype]
-            self.pv = wgmma.Product(weight, config.value_dim, a_in_registers=True, transposed=True)
+            self.pv = wgmma.Product(element, config.value_dim, a_in_registers=True, transposed=True)
         self.v = self.pv.shared_b(shared.v.address, shared.v.tile, config.stages)
         words = config.tile_keys * ELEMENT_BYTES[config.dtype] // 8
         self.weights = cute.make_rmem_tensor(words, Int32)
@@ -194,6 +196,7 @@ class Consumer(Traced):
         output = self.pv.result
         number, iteration = Int32(0), Int32(0)
         self.slopes.fill(0.0)
+        self.row_factors.fill(1.0)
         if self.group == config.consumers - 1:
             self.pingpong_signal()
         self.pingpong_wait()
@@ -341,22 +344,18 @@ class Consumer(Traced):
         if blocks > 0:
             self.shared.q.pipeline.wait_full(number)
             sign = uniform(read_tile(self.shared, number).sign)
-            if sign != 1:
-                self.sign_queries(number, sign)
+            if (sign != 1) | self.config.narrows_queries:
+                self.rewrite_queries(number, sign)
             self.shared.k.pipeline.wait_full(iteration)
         self.start_scores(number, iteration)  # With no tile, the result is unused.
         return blocks
 
     @cute.jit
-    def sign_queries(self, number: Int32, sign: Int32) -> None:
-        """Negates or clears this warp's rows of Q, so that the softmax sees a positive scale."""
-        layout = self.shared.q.tile
-        sign_bits = Int32(-0x7F7F7F80 if self.config.is_fp8 else -0x7FFF8000)
-        own = self.shared.q.slot_address(number) + self.rows.warp * (16 * layout.span)
-        for index in cutlass.range(cute.arch.lane_idx(), 4 * layout.row_bytes, 32, unroll=1):
-            box, word = ptx.divide(index, 4 * layout.span)
-            address = own + box * layout.box_bytes + word * 4
-            memory.store(address, Int32(select_(sign < 0, memory.load(address) ^ sign_bits, 0)))
+    def rewrite_queries(self, number: Int32, sign: Int32) -> None:
+        if sign != 1:
+            sign_queries(self.config, self.shared.q, number, self.rows, sign)
+        if const_expr(self.config.narrows_queries):
+            narrow_queries(self.shared.q, number, self.rows, self.row_factors)
         memory.fence_async_proxy()
         cute.arch.barrier(barrier_id=_OWN_BARRIER + self.group, number_of_threads=wgmma.THREADS)
 
@@ -367,6 +366,8 @@ class Consumer(Traced):
             self.mask_scores(state, iteration, mark)
 
     def modify_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
+        if self.config.narrows_queries:
+            self.restore_scores()
         if self.config.modifiers:
             tile = read_tile(self.shared, state.number)
             block = (tile, iteration, state.walk.key(mark))
@@ -374,6 +375,12 @@ class Consumer(Traced):
                 self.config, self.p, self.shared, self.rows, self.slopes, block
             )
             modifiers.apply(by_rows(self.qk.result), (tile.scale,))
+
+    @cute.jit
+    def restore_scores(self) -> None:
+        factors = self.row_factors
+        if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+            scale_rows(by_rows(self.qk.result), factors)
 
     def mask_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
         tile = read_tile(self.shared, state.number)
@@ -406,7 +413,7 @@ class Consumer(Traced):
                 self.drop_weights(state, mark, weights)
         else:
             self.drop_weights(state, mark, weights)
-        pack_as_operand(self.config.weight_dtype, by_rows(weights), self.weights)
+        pack_as_operand(self.config.product_dtype, by_rows(weights), self.weights)
 
     def round_weights_again(self, weights: cute.Tensor) -> None:
         """Weights only fall when a maximum moves, so those that were 0 stay 0, dropped or not.
@@ -414,7 +421,7 @@ class Consumer(Traced):
         If dropout were decided again here, the assembler would save every decision of the usual
         path for it, at two instructions each.
         """
-        dtype, rows = self.config.weight_dtype, by_rows(weights)
+        dtype, rows = self.config.product_dtype, by_rows(weights)
         for word in range(cute.size(self.weights) if self.config.dropout else 0):
             for i, before in enumerate(unpack_pair(dtype, self.weights[word]), word // 2 * 2):
                 rows[word % 2, i] = ptx.select(before == 0.0, before, rows[word % 2, i])

@@ -13,7 +13,7 @@ from ...common.mask import KeyBlocks, Mask, Span, position_offset
 from ...common.patterns import hull, read_range
 from ...common.scales import positive_scale, read_scales, sign_of
 from ...common.sequences import read_entry
-from ...common.split_kv import Extent, Share, Split, Tokens
+from ...common.split_kv import AlignedShare, Extent, Split, Tokens
 from ...common.split_table import blocks_of_split, read_splits
 from ...common.tile_scheduler import (
     Tiling,
@@ -78,8 +78,9 @@ def _take_share(config: Constexpr, p: Parameters, shared: SharedStorage) -> None
     """Takes one head set of a partition of common/split_kv.py, so no table is needed."""
     partition, head_set = ptx.divide(cute.arch.block_idx()[0], p.head_sets)
     # The warp has too few registers to measure several requests at once.
-    share = Share(p, partition, partial(_measure, config, p), (head_set == 0) & first_lane(), 1)
-    number, split = Int32(0), share.next_split()
+    measure = partial(_measure, config, p)
+    share = AlignedShare(p, partition, measure, (head_set == 0) & first_lane(), 1)
+    number, split = Int32(0), share.first_split()
     while split.blocks > 0:
         tile = _describe_split(config, p, split, head_set)
         shared.tile_wanted.wait_empty(number)

@@ -104,6 +104,9 @@ def _forward(kernel: Kernel) -> Iterator[Case]:
     paged = (*_operands(kernel, (3,), cache), _ints(0, 1, 3), None)
     options = {"page_table": table, "seqused_k": _ints(2100, 31), "return_lse": True}
     yield case("paged and split", "attention_varlen", paged, options)
+    yield case("two splits", "attention_varlen", paged, {**options, "num_splits": 2})
+    paged = (*_operands(kernel, (41,), cache), _ints(0, 40, 41), None)
+    yield case("a split prompt", "attention_varlen", paged, options)
     operands = _operands(kernel, (300, 1), (300, 8))  # more tiles than any GPU runs at once
     yield case("a chunk and ranges", "attention", operands, {"chunk": 5, "key_ranges": _ints(2, 7)})
 
@@ -292,6 +295,7 @@ HELPERS: dict[str, tuple[str, ...]] = {
     "sequence_table": (*_FORWARD, *_BACKWARD),
     "split_table": _FORWARD,
     "forward_combine": _FORWARD,
+    "large_combine": ("forward_hopper",),
     "work_order": _FORWARD,
     "copy": _FORWARD,
     "decode_combine": ("decode", *_MLA),

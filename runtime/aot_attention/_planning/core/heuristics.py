@@ -46,6 +46,8 @@ class Heuristics:
     shares_most_waves: float = 1.0
     shares_full_wave: float = 0.85
     shares_split_cost: int = 1
+    # The tiles of a request whose cache fills more of L2 than this are cut at the same keys.
+    shares_l2_share: float = 0.4
 
     # Attention against a cache.
     # The decode kernel takes a query of this many tokens, or of this many rows for each KV head.

@@ -18,6 +18,7 @@ from .items import DTYPE_CODES
 from .problem import UNBOUNDED
 from .view import View
 
+LARGE_COMBINE = "large_combine"
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 Shape: TypeAlias = tuple[int, ...]  # (requests, tokens of a tile, heads, dim), with no zero
@@ -142,12 +143,27 @@ def plan_combine(
         room = builder.heuristics.combine_threads * builder.device.multiprocessors
         threads = min(threads, ceil_div(room, split_kv.records))
     record_blocks = ceil_div(threads, kernel.threads)
-    arguments = {
+    arguments = _combine_arguments(split_kv, out, lse) | {"record_blocks": record_blocks}
+    builder.launch(kernel, split_kv.records * record_blocks, arguments)
+
+
+def plan_large_combine(
+    builder: PlanBuilder, split_kv: SplitKV, out: View, lse: View | None, tokens: int
+) -> None:
+    """Does the same for free cuts, and is faster if tiles of many rows are cut."""
+    if split_kv.most_splits == 1:
+        return
+    kernel = builder.kernel(LARGE_COMBINE)
+    blocks = ceil_div(tokens * out.shape[2] * out.shape[3], kernel.size("block_values"))
+    grid = (blocks, split_kv.partitions - 1, 1)
+    builder.launch(kernel, grid, _combine_arguments(split_kv, out, lse))
+
+
+def _combine_arguments(split_kv: SplitKV, out: View, lse: View | None) -> dict[str, Argument]:
+    return {
         **split_kv.arguments,
         **strided("out", out, "batch", "row", "head"),
         **strided("lse", lse, "batch", "head", "row"),
         "out_dtype": DTYPE_CODES[out.dtype],
-        "heads": heads,
-        "record_blocks": record_blocks,
+        "heads": out.shape[2],
     }
-    builder.launch(kernel, split_kv.records * record_blocks, arguments)

@@ -18,9 +18,11 @@ from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES
 from ..core.problem import UNBOUNDED, Lengths, Problem
 from ..core.split_kv import (
+    LARGE_COMBINE,
     Workload,
     can_cut_freely,
     plan_combine,
+    plan_large_combine,
     plan_split_kv,
     resident_blocks,
 )
@@ -33,6 +35,7 @@ _NO_SHARES = {
     **length_arguments(Lengths()),
     **dict.fromkeys(("split_records", "requests", "partitions", "split_cost", "least_share"), 0),
     **dict.fromkeys(("sequences", "key_batches", "paged", "skipped_tokens", "most_keys"), 0),
+    "least_aligned_blocks": 0,
 }
 
 
@@ -47,7 +50,7 @@ def planned_tiles(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> Ite
     """Surrounds the forward kernel's launch with those of its tables and its combine."""
     tiling = plan_tiling(problem, kernel.size("tile_rows"))
     if work := _find_shares(builder, problem, kernel, tiling):
-        yield from _with_shares(builder, problem, tiling, work)
+        yield from _with_shares(builder, problem, kernel, tiling, work)
     else:
         tiling = tiling._replace(arguments=_NO_SHARES | tiling.arguments)
         yield from _with_tables(builder, problem, kernel, tiling)
@@ -59,7 +62,11 @@ def _find_shares(
     """None unless the kernel can cut the batch into shares, and that is likely to be faster."""
     if problem.most_splits is not None or "partitions" not in kernel.parameters:
         return None
-    if not builder.has_family("decode_combine"):
+    has_prompts = (
+        problem.likely_most_tokens * tiling.tile_heads > builder.heuristics.packed_decode_rows
+    )
+    combine = LARGE_COMBINE if has_prompts else "decode_combine"
+    if not builder.has_family(combine):
         return None
     batch, rows = problem.q.shape[:2]
     heuristics, multiprocessors = builder.heuristics, builder.device.multiprocessors
@@ -76,6 +83,7 @@ def _find_shares(
         splits=None,
         split_cost=heuristics.shares_split_cost,
         least_share=ceil_div(heuristics.least_split_keys, tile_keys),
+        combine=combine,
         most_tiles=tiles,
     )
     return work if can_cut_freely(builder, work, _tile_shape(problem, tiling)) else None
@@ -86,22 +94,29 @@ def _tile_shape(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
 
 
 def _with_shares(
-    builder: PlanBuilder, problem: Problem, tiling: Tiling, work: Workload
+    builder: PlanBuilder, problem: Problem, kernel: Kernel, tiling: Tiling, work: Workload
 ) -> Iterator[Tiling]:
     split_kv = plan_split_kv(builder, work, _tile_shape(problem, tiling))
-    heads = problem.out.shape[2]
+    heads, room = problem.out.shape[2], builder.heuristics.shares_l2_share * builder.device.l2_bytes
+    key_bytes = (
+        problem.k.shape[2] * (problem.k.shape[3] + problem.v.shape[3]) * problem.k.item_bytes
+    )
     arguments = {
         **tiling.arguments,
         **split_kv.arguments,
         **entry_arguments(problem),
         "split_table": 0,
         "partial_rows": heads,  # The forward kernel counts slots in tokens.
+        "least_aligned_blocks": ceil_div(int(room), key_bytes * kernel.size("tile_keys")),
         "skipped_tokens": problem.skipped_tokens,
         "most_keys": problem.most_keys(tiling.tile_tokens),
     }
     yield tiling._replace(most_tiles=split_kv.partitions, arguments=arguments)
-    longest = problem.likely_most_tokens
-    plan_combine(builder, split_kv, problem.out, problem.lse, min(longest, tiling.tile_tokens))
+    if work.combine == LARGE_COMBINE:
+        plan_large_combine(builder, split_kv, problem.out, problem.lse, tiling.tile_tokens)
+    else:
+        tokens = min(problem.likely_most_tokens, tiling.tile_tokens)
+        plan_combine(builder, split_kv, problem.out, problem.lse, tokens)
 
 
 def _with_tables(
