@@ -24,6 +24,7 @@ _INDEX = f"{_KERNELS}/index.json"
 # Beside the extension and the kernels, only the project's own Python and metadata may be there.
 _ALLOWED = re.compile(
     r"aot_attention/((\w+/)*\w+\.pyi?|py\.typed)"
+    r"|_aot_attention_vllm/__init__\.py"
     r"|aot_attention-[^/]+\.dist-info/"
     r"(METADATA|RECORD|WHEEL|entry_points\.txt|licenses/(.+/)?(LICENSE|NOTICE))"
 )
