@@ -50,6 +50,11 @@ def connect(
 def connect_xla(run_through_xla: Callable[..., Any], /) -> None:
     """Gives `run` the function that receives its arguments when one is a JAX array."""
 
+def replay_template(
+    template: bytes, sizes: tuple[int, ...], /
+) -> tuple[bytes, tuple[float, ...]] | None:
+    """The encoded plan and the outputs for these sizes, unless the template gives up."""
+
 def forget_plans() -> None: ...
 def cached_plans() -> int: ...
 def driver_version() -> int: ...

@@ -15,7 +15,7 @@ from aot_attention._arrays.frameworks import peek
 from aot_attention._launch import call as _call
 from aot_attention._launch import driver as _driver
 from aot_attention._launch.binding import binding_of
-from aot_attention._launch.templates import plan_plainly, trace_planner
+from aot_attention._launch.templates import Encoded, as_replayed, trace_planner
 from aot_attention._launch.tracing import Trace
 from aot_compare.corpus import FUNCTIONS, Array, calls
 from aot_compare.placed import Placed
@@ -35,13 +35,17 @@ def caught(a, b):
 
 PROGRAMS = [
     lambda a, b: (-(-a // 3), 7 - a, a * b, 1 << abs(a), a % 4, a >> 1, a & b, a | 2, 5 ^ b),
-    lambda a, b: (min(a, b), max(a, 3), a or b, tuple(sorted([a, b, 2]))),
+    lambda a, b: (min(a, b), max(a, 3), a or b, *sorted([a, b, 2])),
     lambda a, b: (math.prod([a, 2, b]), sum([a, b]), *divmod(a, 3), *divmod(9, b * b + 1)),
     lambda a, b: (a / 4, int(a / 4), math.ceil(b * 0.3), math.floor(a / 3), min(a, math.inf)),
     lambda a, b: (math.gcd(a, 4), len(range(b // 3)), len([0] * a), (a - 1).bit_length()),
     lambda a, b: ({0: 5, 1: 6}.get(a // 2, b), a in (1, 2), (a, b) == (b, a), len(f"{b // 2:b}")),
-    lambda a, b: (*remembered(a % 3), b + 1 if isinstance(b, int) else None),
+    lambda a, b: (*remembered(a % 3), b + 1 if isinstance(b, int) else 0),
     lambda a, b: (caught(a, b), (a % 2) ** 2, 2 ** (b // 3)),
+    lambda a, b: (a // -2, b % -3, a % (2 * b + 1), a // (2 * b + 1), (a - 3).bit_length(), -a),
+    lambda a, b: (a // 2 / 4 // 0.3, a // 2 * 0.7 % 2, b < 2**63 - 1, (a // 3 + 2**60) % 7),
+    lambda a, b: (-(-(1 << 90 + a) // (b + 3)) % 1000, (a << 62) * (b << 62) % 7),
+    lambda a, b: (((abs(a) << 51) + b) % 5, abs(a / 8), a > b, a >= 2, b <= 1.5),
 ]
 
 
@@ -49,19 +53,31 @@ PROGRAMS = [
 def test_a_trace_repeats_its_program_or_gives_up(program):
     pairs, repeated = [(a, b) for a in range(-2, 7) for b in range(-2, 7)], 0
     for pair in pairs:
-        trace = Trace()
-        replay = trace.compile(trace.source(program(*map(trace.input, pair))))
+        trace = Trace(pair, {0, 1})
+        template = trace.encode(program(*trace.inputs))
         trace.is_open = False
-        assert replay(*pair) == program(*pair)
         for other in pairs:
-            try:
-                outcome = replay(*other)
-            except ZeroDivisionError:
-                continue
-            if not isinstance(outcome, int):
-                assert outcome == program(*other)
+            if outcome := _native.replay_template(template, other):
+                assert outcome[1] == program(*other)
                 repeated += other != pair
     assert repeated
+
+
+@pytest.mark.parametrize("code", "HiIqQf")
+def test_a_field_is_packed_as_python_does_or_not_at_all(code):
+    layout = struct.Struct(f"<B2x{code}B")
+
+    def planner(sizes, pack):
+        return Encoded([b"start", pack(layout, 1, sizes[0] * sizes[1], 2)], (), ())
+
+    template = trace_planner(planner, (3, 5), frozenset({0}))
+    assert _native.replay_template(template, (3, 6)) is None
+    for size in (0, -1, 2**13, 2**14, 2**28 + 1, 2**29, 2**30, -(2**29), 2**50):
+        try:
+            expected = as_replayed(planner((size, 5), struct.Struct.pack))
+        except struct.error:
+            expected = None
+        assert _native.replay_template(template, (size, 5)) == expected
 
 
 @cache
@@ -85,10 +101,6 @@ def read(function, arguments):
     return operation, layouts, options, bits
 
 
-def sizes_in(layouts):
-    return tuple(n for shape, strides, *_ in layouts.values() for n in (*shape, *strides))
-
-
 def nearby_sizes(draw, function, arguments):
     """Mostly those of a valid call, with one length changed in every array that has it."""
     arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
@@ -98,7 +110,7 @@ def nearby_sizes(draw, function, arguments):
         arrays[name] = array._replace(shape=tuple(new if n == old else n for n in array.shape))
     if any(math.prod(array.shape) >= 2**60 for array in arrays.values()):
         arrays = {}
-    sizes = list(sizes_in(read(function, arguments | arrays)[1]))
+    sizes = list(_call.sizes_in(read(function, arguments | arrays)[1]))
     if draw.random() < 0.2:
         sizes[draw.randrange(len(sizes))] += draw.choice([1, 8])
     return tuple(sizes)
@@ -112,20 +124,16 @@ def check_template(draw, function, arguments, device):
         resized = _call.with_sizes(layouts, sizes)
         return _call.plan_signature(operation, resized, options, bits, device, True, pack)
 
-    sizes = sizes_in(layouts)
+    sizes = _call.sizes_in(layouts)
     try:
-        planned = plan_plainly(planner, sizes)
+        planned = as_replayed(planner(sizes, struct.Struct.pack))
     except Error:
         return 0
-    replay, served = trace_planner(planner, sizes, frozenset(range(len(sizes)))), 0
-    assert replay(*sizes) == planned
+    template, served = trace_planner(planner, sizes, frozenset(range(len(sizes)))), 0
+    assert _native.replay_template(template, sizes) == planned
     for other in {nearby_sizes(draw, function, arguments) for _ in range(12)} - {sizes}:
-        try:
-            outcome = replay(*other)
-        except (ArithmeticError, struct.error):
-            continue
-        if not isinstance(outcome, int):
-            assert outcome == plan_plainly(planner, other), (arguments, other)
+        if outcome := _native.replay_template(template, other):
+            assert outcome == as_replayed(planner(other, struct.Struct.pack)), (arguments, other)
             served += 1
     return served
 

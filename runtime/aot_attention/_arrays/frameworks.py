@@ -6,15 +6,15 @@ A library is imported here only after one of its arrays has been passed in.
 import sys
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from .. import _native
 from .._errors import Error, InvalidArgument, Unsupported, _CannotAllocate
-from .._plan import WORKSPACE, ArraySpec
+from .._plan import WORKSPACE
 from .._versions import check_version
 from .cuda_array_interface import as_capsule, gpu_holding, has_only_the_interface, order_after
 from .device_array import DeviceArray, allocate
-from .dtypes import PACKED, Layout, is_number_type, item_bytes, row_major_strides
+from .dtypes import PACKED, Layout, is_number_type, item_bytes
 from .reinterpreted import Reinterpreted
 
 GPU_DEVICE_TYPES = (2, 13)  # DLPack's CUDA and CUDA managed memory
@@ -27,11 +27,16 @@ class GradientRefused(Unsupported):
     """The torch adapter catches this, and leaves the call to its operator."""
 
 
-class Allocator(NamedTuple):
-    """How to make one result, or the workspace, for every call with one signature."""
+Sizes: TypeAlias = tuple[int, ...]
+Request: TypeAlias = tuple[Sizes, Sizes, Any]  # a shape, its strides, and an allocator's dtype
 
-    on_stream: Callable[[int], Any]
-    on_current: Callable[[], Any] | None = None  # a faster way, for the current stream
+
+class Allocator(NamedTuple):
+    """How to make one result, or the workspace, of any size."""
+
+    dtype: Any
+    on_stream: Callable[[Request, int], Any]
+    on_current: Callable[[Sizes, Sizes, Any], Any] | None = None  # faster, for the current stream
 
 
 class Framework:
@@ -75,8 +80,8 @@ class Framework:
             "library; aot_attention.reference computes on the CPU."
         )
 
-    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
-        return Allocator(partial(_allocate_own, name, spec, _strides_of(spec), ordinal))
+    def allocator(self, name: str, dtype: str, ordinal: int) -> Allocator:
+        return Allocator(dtype, partial(_allocate_own, name, ordinal))
 
 
 class _Own(Framework):
@@ -98,8 +103,8 @@ class _CuPy(Framework):
         with array.device:
             return super()._capsule(name, array, stream, is_ordered)
 
-    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
-        return Allocator(partial(self._allocate, name, spec, ordinal, self._dtype(spec.dtype)))
+    def allocator(self, name: str, dtype: str, ordinal: int) -> Allocator:
+        return Allocator(dtype, partial(self._allocate, name, ordinal, self._dtype(dtype)))
 
     def _dtype(self, name: str) -> Any:
         """None for one that this CuPy lacks."""
@@ -113,16 +118,16 @@ class _CuPy(Framework):
             return None
         return ml_dtypes.bfloat16
 
-    def _allocate(self, name: str, spec: ArraySpec, ordinal: int, dtype: Any, stream: int) -> Any:
+    def _allocate(self, name: str, ordinal: int, own: Any, request: Request, stream: int) -> Any:
         _refuse_capture(name, "CuPy's memory pool", ordinal, stream)
-        cuda = self._cupy.cuda
-        storage = f"uint{8 * item_bytes(spec.dtype)}" if dtype is None else dtype
+        cuda, (shape, _, dtype) = self._cupy.cuda, request
+        storage = f"uint{8 * item_bytes(dtype)}" if own is None else own
         if cuda.runtime.getDevice() == ordinal and cuda.get_current_stream().ptr == stream:
-            array = self._cupy.empty(spec.shape, storage)
+            array = self._cupy.empty(shape, storage)
         else:
             with cuda.Device(ordinal), self._wrap_stream(ordinal, stream):
-                array = self._cupy.empty(spec.shape, storage)
-        return Reinterpreted(array, spec.dtype) if dtype is None else array
+                array = self._cupy.empty(shape, storage)
+        return Reinterpreted(array, dtype) if own is None else array
 
     def _wrap_stream(self, ordinal: int, stream: int) -> Any:
         cuda = self._cupy.cuda
@@ -170,18 +175,16 @@ class _Torch(Framework):
         layout = array.shape, array.stride(), self._dtypes[array.dtype], array.data_ptr()
         return _native.export_array(array, layout, gpu, True)
 
-    def allocator(self, name: str, spec: ArraySpec, ordinal: int) -> Allocator:
-        layout = spec.shape, _strides_of(spec), getattr(self._torch, spec.dtype)
-        on_stream = partial(self._allocate, layout, ordinal)
-        if self._empty_on_current_gpu is None:
-            return Allocator(on_stream, partial(self._empty, layout, ordinal))
-        direct = partial(self._empty_on_current_gpu, *layout)
-        if self._sees_one_gpu:
-            return Allocator(on_stream, direct)
+    def allocator(self, name: str, dtype: str, ordinal: int) -> Allocator:
+        own, on_stream = getattr(self._torch, dtype), partial(self._allocate, ordinal)
+        empty, direct = partial(self._empty, ordinal), self._empty_on_current_gpu
+        if direct is None or self._sees_one_gpu:
+            return Allocator(own, on_stream, direct or empty)
         current_gpu = self._torch._C._cuda_getDevice
         return Allocator(
+            own,
             on_stream,
-            lambda: direct() if current_gpu() == ordinal else self._empty(layout, ordinal),
+            lambda *request: (direct if current_gpu() == ordinal else empty)(*request),
         )
 
     @cached_property
@@ -197,15 +200,14 @@ class _Torch(Framework):
     def _sees_one_gpu(self) -> bool:
         return _native.device_count() == 1
 
-    def _empty(self, layout: tuple[Any, ...], ordinal: int) -> Any:
-        shape, strides, dtype = layout
+    def _empty(self, ordinal: int, shape: Sizes, strides: Sizes, dtype: Any) -> Any:
         return self._torch.empty_strided(shape, strides, dtype=dtype, device=_torch_device(ordinal))
 
-    def _allocate(self, layout: tuple[Any, ...], ordinal: int, stream: int) -> Any:
+    def _allocate(self, ordinal: int, request: Request, stream: int) -> Any:
         cuda, device = self._torch.cuda, _torch_device(ordinal)
         wrapped = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
         with cuda.stream(wrapped):
-            return self._empty(layout, ordinal)
+            return self._empty(ordinal, *request)
 
 
 @cache
@@ -264,21 +266,12 @@ def peek(name: str, array: Any) -> Layout:
     return _native.describe_capsule(name, framework.export(name, array, _NO_ORDERING, True))
 
 
-def _allocate_own(
-    name: str, spec: ArraySpec, strides: tuple[int, ...], ordinal: int, stream: int
-) -> DeviceArray:
+def _allocate_own(name: str, ordinal: int, request: Request, stream: int) -> DeviceArray:
     _refuse_capture(name, "allocating a DeviceArray", ordinal, stream)
-    array = allocate(spec.shape, spec.dtype, ordinal, stream, is_scratch=name == WORKSPACE)
+    shape, strides, dtype = request
+    array = allocate(shape, dtype, ordinal, stream, is_scratch=name == WORKSPACE)
     array._strides = strides
     return array
-
-
-def _strides_of(spec: ArraySpec) -> tuple[int, ...]:
-    """Only the torch adapter plans results whose axes are in another order than row-major."""
-    if 0 not in spec.strides:
-        return spec.strides
-    row_major = row_major_strides(spec.shape)
-    return tuple([given or row_major[axis] for axis, given in enumerate(spec.strides)])
 
 
 def _refuse_capture(name: str, allocator: str, ordinal: int, stream: int) -> None:

@@ -1,10 +1,11 @@
 """The call path. `run` is native; these are the functions that it calls on a cache miss."""
 
+import struct
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from .. import _native
-from .._arrays.dtypes import Layout, unpacked_name
+from .._arrays.dtypes import Layout, row_major_strides, unpacked_name
 from .._arrays.frameworks import Framework, describe_type
 from .._errors import Unsupported
 from .._plan import WORKSPACE, ArraySpec, Call, Device, Launch, Operation, Plan
@@ -19,7 +20,7 @@ from .arguments import (
     workspace_limit,
 )
 from .encoding import Pack, encode, encode_pieces
-from .templates import Encoded, Sizes, family_of, plan_plainly
+from .templates import Encoded, Sizes, family_of
 
 # `run` takes the operation, its arrays, options and scalars, and the stream.
 Arguments: TypeAlias = tuple[Operation, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], Any]
@@ -89,27 +90,33 @@ def _prepare(
     scalar_bits: int,
     framework: Framework,
     ordinal: int,
-    can_allocate: bool = True,
-    family: bytes | None = None,
-    sizes: Sizes = (),
-) -> tuple[Any, ...]:
-    """Plans a new signature. Returns what Prepared reads, in native/python/operation.cpp.
+    can_allocate: bool,
+    family: bytes,
+    hits: int,
+) -> tuple[tuple[Any, ...], bytes | None]:
+    """Plans a signature that no template fits.
 
-    `family` is the signature without `sizes`, or None if the call has no faithful signature.
+    Returns what Prepared reads, in native/python/operation.cpp, and perhaps a new template.
+    `family` is the signature less its sizes, or empty if the call has no faithful signature.
+    Its templates have served `hits` calls since it last came here.
     """
+    sizes, device = sizes_in(layouts), driver.device(ordinal)
 
     def planner(new_sizes: Sizes, pack: Pack) -> Encoded:
         resized = layouts if new_sizes is sizes else with_sizes(layouts, new_sizes)
-        device = driver.device(ordinal)
         return plan_signature(operation, resized, options, scalar_bits, device, can_allocate, pack)
 
-    plan = plan_plainly if family is None else family_of(family, sizes).plan
-    encoded, missing, results = plan(planner, sizes)
-    allocations = [
-        (slot, name, *framework.allocator(name, ArraySpec(*spec), ordinal))
-        for slot, name, spec in missing
-    ]
-    return encoded, tuple(allocations), results
+    planned = planner(sizes, struct.Struct.pack)
+    template = family_of(family, sizes).record(planner, sizes, planned, hits) if family else None
+    allocations = []
+    for slot, name, (shape, strides, dtype, _) in planned.allocations:
+        own, on_stream, on_current = framework.allocator(name, dtype, ordinal)
+        allocations.append((slot, name, on_stream, on_current, (shape, strides, own)))
+    return (b"".join(planned.pieces), tuple(allocations), planned.results), template
+
+
+def sizes_in(layouts: Mapping[str, Layout]) -> Sizes:
+    return tuple([n for shape, strides, _, _ in layouts.values() for n in shape + strides])
 
 
 def with_sizes(layouts: Mapping[str, Layout], sizes: Sizes) -> dict[str, Layout]:
@@ -149,8 +156,18 @@ def plan_signature(
     slots = {name: names.index(name) for name in (*specs, *missing, WORKSPACE)}
     pieces = encode_pieces(plan, slots, scalars, operation.integers, pack)
     _register_kernels(plan, device)
-    allocations = tuple([(slots[name], name, spec) for name, spec in missing.items()])
+    allocations = tuple(
+        [(slots[name], name, _with_strides(spec)) for name, spec in missing.items()]
+    )
     return Encoded(pieces, allocations, tuple([slots[name] for name in plan.results]))
+
+
+def _with_strides(spec: ArraySpec) -> ArraySpec:
+    """Gives the axes of length 1 a stride. Only the torch adapter plans other orders of axes."""
+    if 0 not in spec.strides:
+        return spec
+    dense = row_major_strides(spec.shape)
+    return spec._replace(strides=tuple([own or dense[i] for i, own in enumerate(spec.strides)]))
 
 
 _native.connect(

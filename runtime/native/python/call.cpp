@@ -9,6 +9,7 @@
 #include "python/arrays.h"
 #include "core/failure.h"
 #include "core/lru_cache.h"
+#include "python/families.h"
 #include "python/signature.h"
 
 namespace aot {
@@ -207,45 +208,52 @@ class Call {
     }
     const size_t family_bytes = signature.bytes().size();
     for_each_bit(arrays_.used(), [&](int i) { signature.add_sizes(arrays_[i].layout); });
-    if (!signature.is_complete()) return prepare(Py_None);
+    if (!signature.is_complete()) return prepare({});
     if (auto found = plans.find(signature.bytes())) return found;
-    Ref family(PyBytes_FromStringAndSize(signature.bytes().data(), family_bytes));
-    auto prepared = prepare(family.get());
+    auto prepared = prepare(signature.bytes().substr(0, family_bytes));
     plans.insert(signature.bytes(), prepared);
     return prepared;
   }
 
-  // The shape and then the strides of each array, in one tuple.
-  Ref all_sizes() const {
+  // `family` is the signature less its sizes. It is empty if the call has no faithful signature.
+  std::shared_ptr<const Prepared> prepare(std::string_view family) const {
+    for_each_bit(written_, [&](int i) {
+      if (!overlaps_itself(arrays_[i].layout)) return;
+      fail(Failure::kInvalidArgument,
+           arrays_[i].label() + " is written, but its elements overlap one another, as a " +
+               "broadcast array's do: pass an array with memory of its own");
+    });
+    const std::vector<int64_t> sizes = all_sizes();
+    size_t hits;
+    if (auto replayed = replay_in_family(family, sizes, first().device, hits)) return replayed;
+
+    Ref layouts(PyDict_New());
+    for_each_bit(arrays_.used(), [&](int i) {
+      if (PyDict_SetItem(layouts.get(), arrays_[i].name, describe_layout(arrays_[i].layout).get())) {
+        throw PythonError{};
+      }
+    });
+    Ref options = as_tuple(option_arguments_, operation_.options.size());
+    Ref key(PyBytes_FromStringAndSize(family.data(), family.size()));
+    Ref answer(PyObject_CallFunction(hooks.prepare, "OOOIOiOOn", operation_.object, layouts.get(),
+                                     options.get(), present_scalars_, first().producer->framework,
+                                     first().device, can_allocate_ ? Py_True : Py_False, key.get(),
+                                     static_cast<Py_ssize_t>(hits)));
+    auto prepared = std::make_shared<const Prepared>(item(answer.get(), 0), first().device);
+    if (PyObject* recorded = item(answer.get(), 1); recorded != Py_None) {
+      add_to_family(family, as_bytes(recorded), prepared);
+    }
+    return prepared;
+  }
+
+  // The shape and then the strides of each array.
+  std::vector<int64_t> all_sizes() const {
     int64_t sizes[kMaxArrays * 2 * kMaxRank], *end = sizes;
     for_each_bit(arrays_.used(), [&](int i) {
       const Layout& layout = arrays_[i].layout;
       end = std::copy_n(layout.strides, layout.rank, std::copy_n(layout.shape, layout.rank, end));
     });
-    auto size = [&](Py_ssize_t i) { return Ref(PyLong_FromLongLong(sizes[i])); };
-    return make_tuple(end - sizes, size);
-  }
-
-  std::shared_ptr<const Prepared> prepare(PyObject* family) const {
-    Ref layouts(PyDict_New());
-    for_each_bit(arrays_.used(), [&](int i) {
-      const Array& array = arrays_[i];
-      if (written_ >> i & 1 && overlaps_itself(array.layout)) {
-        fail(Failure::kInvalidArgument,
-             array.label() + " is written, but its elements overlap one another, as a broadcast " +
-                 "array's do: pass an array with memory of its own");
-      }
-      if (PyDict_SetItem(layouts.get(), array.name, describe_layout(array.layout).get())) {
-        throw PythonError{};
-      }
-    });
-    Ref options = as_tuple(option_arguments_, operation_.options.size());
-    Ref description(PyObject_CallFunction(hooks.prepare, "OOOIOiOOO", operation_.object,
-                                          layouts.get(), options.get(), present_scalars_,
-                                          first().producer->framework, first().device,
-                                          can_allocate_ ? Py_True : Py_False, family,
-                                          all_sizes().get()));
-    return std::make_shared<const Prepared>(description.get(), first().device);
+    return {sizes, end};
   }
 
   void check_writes() const {
@@ -279,9 +287,9 @@ class Call {
     PyObject* on_current = allocation.on_current.get();
     Ref& made = allocated_.add(allocation.buffer);
     if (!is_current_stream_ || on_current == Py_None) {
-      made = call(allocation.on_stream.get(), stream_object());
+      made = call(allocation.on_stream.get(), allocation.layout.get(), stream_object());
     } else {
-      made = call(on_current);
+      made = Ref(PyObject_CallObject(on_current, allocation.layout.get()));
     }
     Array array;
     array.open(allocation.name.get(), made.get(), producer_of(made.get()));
@@ -348,6 +356,7 @@ Ref run_tuples(PyObject* const* arguments) {
 void forget_plans() {
   ++generation;
   plans.clear();
+  forget_families();
 }
 
 size_t cached_plans() { return plans.size(); }

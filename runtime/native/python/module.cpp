@@ -7,6 +7,7 @@
 #include "python/arrays.h"
 #include "python/binding.h"
 #include "python/call.h"
+#include "python/families.h"
 #include "core/failure.h"
 #include "core/kernels.h"
 #include "xla/handler.h"
@@ -149,6 +150,7 @@ using aot::describe_capsule;
 using aot::export_array;
 using aot::make_binding;
 using aot::match_arguments;
+using aot::replay_template;
 using aot::retype_capsule;
 
 }  // namespace api
@@ -163,6 +165,7 @@ PyMethodDef methods[] = {
     EXPOSE(connect_xla),
     EXPOSE(forget_plans),
     EXPOSE(cached_plans),
+    EXPOSE(replay_template),
     EXPOSE(driver_version),
     EXPOSE(device_count),
     EXPOSE(current_device),

@@ -59,10 +59,10 @@ Prepared::Prepared(PyObject* description, int device) {
     return buffer;
   };
   for_each_item(allocation_tuple, [&](PyObject* allocation) {
-    PyObject *buffer, *name, *on_stream, *on_current;
-    parse(allocation, "OUOO", &buffer, &name, &on_stream, &on_current);
-    allocations.push_back(
-        {as_buffer(buffer), Ref::share(name), Ref::share(on_stream), Ref::share(on_current)});
+    PyObject *buffer, *name, *on_stream, *on_current, *layout;
+    parse(allocation, "OUOOO!", &buffer, &name, &on_stream, &on_current, &PyTuple_Type, &layout);
+    allocations.push_back({as_buffer(buffer), Ref::share(name), Ref::share(on_stream),
+                           Ref::share(on_current), Ref::share(layout)});
   });
   for_each_item(result_tuple, [&](PyObject* buffer) { results.push_back(as_buffer(buffer)); });
 }

@@ -50,10 +50,12 @@ struct Prepared {
   struct Allocation {
     size_t buffer;
     Ref name;
-    Ref on_stream;   // (stream) -> array
-    Ref on_current;  // None, or () -> array: a faster way for the framework's current stream
+    Ref on_stream;   // (layout, stream) -> array
+    Ref on_current;  // None, or (*layout) -> array: a faster way for the current stream
+    Ref layout;      // (shape, strides, the framework's dtype)
   };
 
+  Prepared() = default;
   Prepared(PyObject* description, int device);
 
   std::optional<Program> program;
