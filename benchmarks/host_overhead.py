@@ -6,6 +6,7 @@ python -m benchmarks.host_overhead [--kernels DIR] [--json FILE]
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -77,6 +78,23 @@ def new_count_microseconds(package: Any) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def new_batch_microseconds(package: Any) -> list[float]:
+    """Each of an engine's first calls, with 1 to 256 requests and a new token count."""
+    draw, cache, q = random.Random(0), _tensor(256, 16, 2, 128), _tensor(4096, *_SHAPE[2:])
+    table = torch.arange(256, dtype=torch.int32, device="cuda").repeat(256, 1)
+    package.preload(dtype="bfloat16", head_dim=128)
+    times = []
+    for tokens in draw.sample(range(256, 4096), 2000):
+        batch = int(2 ** draw.uniform(0, 8))
+        offsets = (torch.arange(batch + 1, dtype=torch.int32) * tokens // batch).cuda()
+        paging = {"seqused_k": offsets.diff(), "page_table": table[:batch]}
+        x = q[:tokens]
+        start = time.perf_counter()
+        package.attention_varlen(x, cache, cache, offsets, None, **paging, causal=True)
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
 def first_result_milliseconds(kernels: str | None) -> float:
     """The median over new processes, each of which has a context before the clock starts."""
     command = [sys.executable, os.path.abspath(__file__), "--first"]
@@ -136,7 +154,11 @@ def main() -> int:
         note("call with a new shape", new_shape_microseconds(attention), "µs")
         for name, duration in new_count_microseconds(package).items():
             note(f"{name}, new token count", duration, "µs")
-    note("import and first result", first_result_milliseconds(options.kernels), "ms")
+        steps = new_batch_microseconds(package)
+        note("attention_varlen, new batch", statistics.median(steps), "µs")
+        note("the same, mean of the first 2,000", statistics.mean(steps), "µs")
+    if not options.no_exchange_api:
+        note("import and first result", first_result_milliseconds(options.kernels), "ms")
     if options.json:
         options.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "host": figures}))
     return 0
