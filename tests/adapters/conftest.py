@@ -1,12 +1,16 @@
 import os
 import sys
+from importlib import metadata
 
 import pytest
 
 from .host_memory import jax_on_stand_in, torch_on_stand_in
 
+collect_ignore_glob = []
 if sys.version_info < (3, 11):  # no JAX that the adapter supports runs there
-    collect_ignore_glob = ["test_jax*"]
+    collect_ignore_glob += ["test_jax*"]
+if metadata.version("torch").startswith("2.4."):  # which has neither DTensor nor FlexAttention
+    collect_ignore_glob += ["test_torch_shards.py", "test_flex_masks.py"]
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -32,6 +36,7 @@ def device(testbed):
 @pytest.fixture
 def active(device, monkeypatch):
     """`activate`, for which the emulator's tensors pass as a GPU's."""
+    pytest.importorskip("torch", minversion="2.9")
     from aot_attention.torch import _activation
 
     if device == "cpu":

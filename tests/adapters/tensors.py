@@ -2,6 +2,7 @@
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
+import pytest
 import torch
 
 
@@ -21,3 +22,7 @@ def random(device, *shape, dtype=torch.bfloat16):
 
 def close(actual, expected, tolerance=2e-2):
     torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import aot_attention
@@ -17,7 +17,7 @@ from aot_attention.torch._heads_first import attend_heads_first
 from aot_attention.torch._operator import OPERATORS, Operator
 from aot_attention.torch._schema import Schema
 
-from .tensors import random
+from .tensors import needs_torch, random
 
 
 def plain(q, k, v, bias=0.0, sinks=None, causal=False):
@@ -189,8 +189,11 @@ def test_a_checkpoint_may_be_run_again_by_the_other_path(device, entry):
     assert_same_gradients(out, plain(*inputs)[0], inputs)
 
 
+@needs_torch("2.6")
 @pytest.mark.parametrize("entry", ["attention", "sdpa"])
 def test_selective_checkpointing_and_compiled_autograd(device, entry):
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
     inputs = operands(device, batch=1, queries=3, keys=5)
     contexts = partial(create_selective_checkpoint_contexts, [OPERATORS["attention"].op])
     out = checkpoint(ENTRIES[entry], *inputs, use_reentrant=False, context_fn=contexts)

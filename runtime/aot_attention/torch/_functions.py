@@ -24,8 +24,18 @@ _Tensor = torch.Tensor
 _AUTOCAST = ("q", "k", "v", "q_latent", "q_rope")  # They lead their signatures.
 _INCREMENTS_LISTS = torch.__version__ >= "2.5"  # It compares as a version does.
 _is_grad_enabled = torch.is_grad_enabled
-_any_requires_grad = torch._C._any_requires_grad
 _is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def _search_for_gradients(*args: Any, **kwargs: Any) -> bool:
+    """For torch 2.4, which has no native function for this."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, _Tensor) and value.requires_grad:
+            return True
+    return False
+
+
+_any_requires_grad = getattr(torch._C, "_any_requires_grad", _search_for_gradients)
 
 
 def needs_gradient(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -19,7 +19,7 @@ def is_dtensor(value: Any) -> bool:
     """Its module is slow to import, and there can be no such tensor until someone has."""
     if "torch.distributed.tensor" not in sys.modules:
         return False
-    return isinstance(value, torch.distributed.tensor.DTensor)
+    return isinstance(value, getattr(torch.distributed.tensor, "DTensor", ()))  # since torch 2.5
 
 
 def call_on_shards(
