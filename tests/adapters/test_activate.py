@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import aot_attention.torch as adapter
 
-from .tensors import close, random
+from .tensors import close, needs_torch, random
 
 
 def with_gradients(function, *tensors):
@@ -174,6 +174,7 @@ def test_what_is_not_served_stays_with_torch_and_is_counted(device, active):
         sdpa(q, q.half(), q)
 
 
+@needs_torch("2.9")
 def test_host_tensors_stay_with_torch():
     q = random("cpu", 1, 2, 9, 64)
     with adapter.activate() as activation:

@@ -114,7 +114,8 @@ def test_run_switches_a_program_and_its_children(tmp_path):
         f"{[CHILD, '--force', '-h']} flash_attn",
         "aot_attention.compat.flash_attn.flash_attn_interface",
     ]
-    assert "0 served, 1 left with torch\n  1: the tensors are on cpu" in done.stderr
+    report = "0 served, 1 left with torch\n  1: the tensors are on cpu"
+    assert (report if torch.__version__ >= "2.9" else "needs torch 2.9") in done.stderr
 
 
 def test_run_takes_a_module_and_refuses_what_it_must(tmp_path):

@@ -17,7 +17,7 @@ from aot_attention import InvalidArgument, Unsupported
 from aot_attention.torch._operator import OPERATORS, Operator
 
 from .calls import CASES, listed
-from .tensors import close, random, to_numpy, to_torch
+from .tensors import close, needs_torch, random, to_numpy, to_torch
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -119,6 +119,7 @@ def test_a_decode_loop_under_inductor_and_cuda_graphs(device, mode):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
+@needs_torch("2.5")
 def test_export_and_tracing_keep_the_operator(device):
     class Layer(torch.nn.Module):
         def forward(self, q):
@@ -182,6 +183,8 @@ def test_what_an_operator_cannot_do_is_refused(device):
     ],
 )
 def test_scaled_dot_product_attention_matches_torchs(device, q_shape, kv_shape, mask, options):
+    if "enable_gqa" in options:
+        pytest.importorskip("torch", minversion="2.5")
     q, k, v = (random(device, *shape) for shape in (q_shape, kv_shape, kv_shape))
     bias = mask and random(device, *mask, dtype=torch.float32)
     for given in (bias, bias > -1) if mask else (None,):

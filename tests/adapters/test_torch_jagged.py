@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import aot_attention.torch as adapter
 from aot_attention import Error, InvalidArgument, Unsupported
 
-from .tensors import close, random
+from .tensors import close, needs_torch, random
 
 
 def jagged(values, *offsets):
@@ -21,6 +21,7 @@ def heads_first(function, *tensors, **options):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
+@needs_torch("2.5")  # for enable_gqa
 def test_sdpa_gives_each_sequences_result_and_gradients(device, is_compiled):
     flat = [random(device, *shape).requires_grad_() for shape in ((12, 4, 64), (20, 2, 128))]
     q, kv = jagged(flat[0], 0, 3, 12), jagged(flat[1], 0, 15, 20)

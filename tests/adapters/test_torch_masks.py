@@ -13,7 +13,7 @@ import aot_attention.torch as adapter
 from aot_attention import InvalidArgument, reference
 from aot_attention.torch._seeds import draw_seed
 
-from .tensors import close, random, to_numpy
+from .tensors import close, needs_torch, random, to_numpy
 
 RATE = 0.25
 
@@ -67,6 +67,7 @@ def test_masks_reach_both_passes(device, wrap):
     assert_all_close(actual, by_reference(*inputs, **options))
 
 
+@needs_torch("2.5")
 def test_a_compiled_call_takes_any_integer_seed(device):
     q, call = random(device, 1, 9, 1, 64), compiled(adapter.attention)
     for seed in (1, 2, 2**63 + 5, 2**64 - 1):

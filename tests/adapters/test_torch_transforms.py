@@ -11,7 +11,7 @@ import aot_attention.torch as adapter
 from aot_attention import Unsupported
 from aot_attention.torch._operator import Operator
 
-from .tensors import close, random
+from .tensors import close, needs_torch, random
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def test_grad_and_vjp(device):
     ("extra", "backward_runs"),
     [([], 1), ([(2, 1, 5, 5)], 1), ([(1, 1, 5, 5)], 3), ([(2, 1, 5, 5), (2,)], 3)],
 )
+@needs_torch("2.5")
 def test_gradients_for_each_sample(device, runs, extra, backward_runs):
     """A gradient that is summed over the batch, as the sinks' is, needs a run for each sample."""
     q, k = random(device, 2, 3, 5, 2, 64), random(device, 2, 5, 2, 64)
@@ -58,6 +59,7 @@ def test_gradients_for_each_sample(device, runs, extra, backward_runs):
             close(ours[sample], theirs)
 
 
+@needs_torch("2.5")
 def test_vmap_over_a_broadcast_mask_and_under_autograd(device, runs):
     q, masks = random(device, 2, 5, 2, 64).requires_grad_(), random(device, 3, 1, 1, 5, 5) > -1
     call = partial(adapter.attention, q, q, q)

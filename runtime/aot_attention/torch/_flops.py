@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from ._operator import Operator
 
@@ -17,7 +17,9 @@ _COUNTED = (
 def register_flops(operator: Operator) -> None:
     if operator.name in _COUNTED:
         packet = getattr(torch.ops.aot_attention, operator.name)
-        register_flop_formula(packet, get_raw=True)(partial(_count, operator))
+        formula = partial(_count, operator)
+        register_flop_formula(packet, get_raw=True)(formula)
+        flop_registry.setdefault(packet, formula)  # torch 2.4 files it where it never looks.
 
 
 def _count(operator: Operator, *flat: Any, **_: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from .._errors import InvalidArgument, Unsupported
 
 _NOT_PACKED = ("bias", "block_mask", "seqused_q", "out")
+_KEEPS_BOUNDS = torch.__version__ >= "2.5"  # on the lengths of a jagged tensor
 
 
 def attend_jagged(attention_varlen: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
@@ -28,12 +29,11 @@ def attend_jagged(attention_varlen: Callable[..., Any], arguments: Mapping[str, 
     if isinstance(ranges := options.get("key_ranges"), torch.Tensor) and ranges.is_nested:
         options["key_ranges"] = ranges.values()
     results = attention_varlen(queries, keys, values, query_offsets, key_offsets, **options)
-    out = torch.nested.nested_tensor_from_jagged(
-        results[0] if isinstance(results, tuple) else results,
-        q.offsets(),
-        min_seqlen=q._maybe_min_seqlen,
-        max_seqlen=q._maybe_max_seqlen,
-    )
+    known = {}
+    if _KEEPS_BOUNDS:
+        known = {"min_seqlen": q._maybe_min_seqlen, "max_seqlen": q._maybe_max_seqlen}
+    rows = results[0] if isinstance(results, tuple) else results
+    out = torch.nested.nested_tensor_from_jagged(rows, q.offsets(), **known)
     return (out, results[1]) if isinstance(results, tuple) else out
 
 
