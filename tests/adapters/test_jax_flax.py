@@ -11,7 +11,10 @@ from aot_attention.jax import flax_attention
 from .calls import half, single
 from .test_jax import close
 
-linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+# flax uses JAX's private modules, so it cannot always be imported beside the newest JAX.
+linen, nnx = (
+    pytest.importorskip(f"flax.{name}", exc_type=ImportError) for name in ("linen", "nnx")
+)
 pytestmark = pytest.mark.usefixtures("xla")
 KEYS = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
 
