@@ -54,7 +54,7 @@ def install(monkeypatch):
 
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     for name in PACKAGES:
-        monkeypatch.setitem(import_utils.PACKAGE_DISTRIBUTION_MAPPING, name, [])
+        monkeypatch.setitem(getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", {}), name, [])
     monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
     yield install
     for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:

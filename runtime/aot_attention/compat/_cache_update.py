@@ -56,7 +56,8 @@ def update(queries: Queries, cache: Cache, new: NewKeys, rotary: Rotary) -> tupl
     added = new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff()
     k = new.k
     if rotary.cos is not None:
-        rotary = rotary._replace(offsets=lengths if rotary.offsets is None else rotary.offsets)
+        if rotary.offsets is None:  # torch 2.4 cannot compile `_replace`.
+            rotary = Rotary(rotary.cos, rotary.sin, rotary.interleaved, lengths)
         q, k = _rotate_queries(queries, rotary), _rotate(k, rotary, new.cu_seqlens)
     _functions.append_kv(
         k.detach(),
