@@ -50,7 +50,7 @@ def install(monkeypatch):
     from transformers import modeling_flash_attention_utils
     from transformers.utils import import_utils
 
-    from aot_attention.compat._install import PACKAGES, install
+    from aot_attention.compat._install import _REMEMBERED, PACKAGES, install
 
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     for name in PACKAGES:
@@ -60,7 +60,7 @@ def install(monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
         del sys.modules[name]
     for name, function in vars(import_utils).items():
-        if name.startswith("is_flash_attn") and hasattr(function, "cache_clear"):
+        if name.startswith(_REMEMBERED) and hasattr(function, "cache_clear"):
             function.cache_clear()
 
 

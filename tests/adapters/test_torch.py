@@ -89,12 +89,14 @@ def test_one_graph_serves_every_length_and_batch(device):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
+    counts = set()  # A torch that restarts its first analysis counts that twice.
     for batch, queries, keys in [(3, 5, 9), (2, 70, 130), (5, 11, 7)]:
         q, k = random(device, batch, queries, 4, 64), random(device, batch, keys, 2, 64)
         arguments = q, k, keys + 3, random(device, 300, 16)
         for actual, expected in zip(compiled(*arguments), call(*arguments), strict=True):
             assert actual.equal(expected)
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert counts in ({1}, {2})
 
 
 def decode_step(q, new, k_cache, v_cache, lengths):

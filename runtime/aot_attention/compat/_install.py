@@ -20,6 +20,7 @@ PACKAGES = {
     "flash_attn_3": ("flash_attn_3", "flash_attn_3", "3.0.0"),  # diffusers looks for this one.
     "flash_mla": ("flash_mla", "flash_mla", "1.0.0"),
 }
+_REMEMBERED = ("is_flash_attn", "_package_distribution_mapping")  # transformers' cached functions
 
 
 def install(*, force: bool = False) -> None:
@@ -54,7 +55,7 @@ def _tell_transformers() -> None:
         known = getattr(utilities, "PACKAGE_DISTRIBUTION_MAPPING", {})
         known.update({name: [distribution] for name, (_, distribution, _) in PACKAGES.items()})
         for name, function in vars(utilities).items():
-            if name.startswith("is_flash_attn") and hasattr(function, "cache_clear"):
+            if name.startswith(_REMEMBERED) and hasattr(function, "cache_clear"):
                 function.cache_clear()
 
 
