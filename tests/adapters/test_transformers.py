@@ -13,6 +13,8 @@ from transformers.masking_utils import create_causal_mask
 from aot_attention import Unsupported
 from aot_attention.transformers import register
 
+from .tensors import needs_torch
+
 _SIZES = {
     "vocab_size": 97,
     "hidden_size": 128,
@@ -55,6 +57,8 @@ LENGTH = 21
 
 def models(kind, device):
     """Ours and the eager one. Only our attention rounds to 16 bits, so the two agree closely."""
+    if kind == "t5":  # Older ones have an attention of their own.
+        pytest.importorskip("transformers", minversion="5.17")
     auto, settings = _CONFIGS[kind]
     config = transformers.AutoConfig.for_model(kind, **settings)
     eager = auto.from_config(copy.deepcopy(config), attn_implementation="eager")
@@ -212,6 +216,7 @@ def test_position_bias_and_cross_attention(device, float32_models):
 @pytest.mark.parametrize("are_spans", [True, False])
 def test_blocks_of_image_tokens(device, float32_models, are_spans, side):
     """Spans are key ranges. Blocks whose tokens are scattered need a bias."""
+    pytest.importorskip("transformers", minversion="5.17")  # for block_sequence_ids
     ours, eager = models("llama", device)
     ids, given, places = tokens(device), padding(side, device), torch.arange(LENGTH, device=device)
     groups = (places // 5 - 1 if are_spans else places % 5 - 1).expand(3, -1)
@@ -231,7 +236,7 @@ def test_a_mask_reads_as_the_eager_one_and_writes_to_it_count(device, float32_mo
     ids, given = tokens(device), padding("right", device)
     with torch.inference_mode():
         mask, expected = (
-            create_causal_mask(m.config, m.model.embed_tokens(ids), given, None)
+            create_causal_mask(m.config, m.model.embed_tokens(ids), given, past_key_values=None)
             for m in (ours, eager)
         )
         moved = mask.detach().to(device, torch.float16).contiguous()
@@ -269,6 +274,7 @@ def test_padding_and_packing_build_no_square_mask(device, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "llama4_text", "modernbert"])
+@needs_torch("2.5")  # 2.4 cannot trace transformers' own decorators.
 def test_a_compiled_model_is_one_graph(device, kind):
     ours, eager = models(kind, device)
     compiled = torch.compile(ours.half(), fullgraph=True, backend="eager")
@@ -284,6 +290,7 @@ def test_a_compiled_model_is_one_graph(device, kind):
             assert_close(compiled(ids, **options | {"use_cache": True})[0], expected, None, 2e-2)
 
 
+@needs_torch("2.5")  # 2.4 cannot trace transformers' own decorators.
 def test_a_compiled_window_is_no_bias_and_leaves_no_square_mask(device):
     from torch._dynamo.backends.common import aot_autograd
 
@@ -300,6 +307,7 @@ def test_a_compiled_window_is_no_bias_and_leaves_no_square_mask(device):
     assert shapes and not any(shape[-2:] == (LENGTH, LENGTH) for shape in shapes)
 
 
+@needs_torch("2.5")  # 2.4 cannot trace transformers' own decorators.
 def test_generate_with_compiled_steps(device):
     ours = models("llama", device)[0].half()
     ids, mask = tokens(device), padding("left", device)

@@ -93,7 +93,9 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
 
 
 def _lazy(shape: Any, dtype: Any, device: Any, description: Mask, arguments: Any) -> Any:
-    mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+    # Not `as_subclass`, which fails under a dispatch mode in torch 2.4.
+    nans = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    mask = torch.Tensor._make_subclass(LazyMask, nans)
     mask.description, mask.arguments = description, arguments
     mask.extent, mask.filled = shape, None
     return mask
