@@ -54,8 +54,15 @@ def test_a_filtered_build_passes(selftest_of):
     status, lines = selftest_of(FORWARD, *FORWARD_HELPERS, "backward_prepare-*")
     assert (status, lines["FAILED"]) == (0, [])
     assert len(lines["passed"]) > 6
-    (skipped,) = lines["skipped"]
-    assert re.match("backward_prepare.*none of the kernels it serves", skipped)
+    *calls, helper = lines["skipped"]
+    assert all("this build has no" in call for call in calls)
+    assert re.match("backward_prepare.*none of the kernels it serves", helper)
+
+
+def test_a_helper_whose_call_this_build_lacks_is_skipped(selftest_of):
+    status, lines = selftest_of(FORWARD, *FORWARD_HELPERS, "work_order-*")
+    assert (status, lines["FAILED"]) == (0, [])
+    assert re.match("work_order.*a call that was skipped", lines["skipped"][-1])
 
 
 def test_a_variant_that_lacks_its_helper_fails(selftest_of):

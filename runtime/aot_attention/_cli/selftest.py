@@ -17,6 +17,7 @@ class _Report:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.launched: set[str] = set()
+        self.incomplete: set[str] = set()  # the families of which a call was skipped
 
     def add(self, outcome: str, text: str) -> None:
         self.outcomes[outcome] += 1
@@ -30,6 +31,7 @@ class _Report:
             verdict = compare(case)
         except Unsupported as error:  # a filtered build may lack a kernel that the call needs
             self.add("skipped", f"{title}: {error}")
+            self.incomplete.add(kernel.family)
             return
         except DriverError as error:  # after a kernel's fault, no later call can run
             raise DriverError(f"{title}: {error}") from error
@@ -49,6 +51,8 @@ def main() -> int:
             continue
         if kernel.family in HELPERS and families.isdisjoint(HELPERS[kernel.family]):
             report.add("skipped", f"{kernel.name}: this build has none of the kernels it serves")
+        elif not report.incomplete.isdisjoint(HELPERS.get(kernel.family, ())):
+            report.add("skipped", f"{kernel.name}: it may serve only a call that was skipped")
         else:
             report.add("FAILED", f"{kernel.name}: no call launched it")
     counts = "".join(f", {count} {outcome}" for outcome, count in report.outcomes.items())
