@@ -6,8 +6,7 @@ that continued a tile share its rows, so the threads follow the splits.
 
 from dataclasses import dataclass
 
-import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters
 
@@ -27,7 +26,6 @@ from .lanes import merge_splits
 from .output import COMBINE, store_request_row
 
 THREADS = 128
-_ALL_LANES = LANE_SPLITS << MOST_LANE_BITS  # splits
 
 
 @dataclass(frozen=True)
@@ -52,31 +50,21 @@ def declare(config: Config) -> Declaration:
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
     record, block = ptx.divide(cute.arch.block_idx()[0], p.record_blocks)
-    target_of(config).launch_dependents()
-    cut, tokens = CutRequest(Int32(_ALL_LANES), Int32(0), record), Tokens(*[Int32(0)] * 3)
-    for is_real in cutlass.range(int(not target_of(config).has_dependent_launch), 2, unroll=1):
-        if is_real != 0:
-            target_of(config).dependent_launch_wait()
-            cut, tokens = read_cut(p, record)
-        if cut.splits > 1:
-            _merge_tile(p, cut, tokens, record, block, is_real == 0)
+    target_of(config).end_prologue()
+    cut, tokens = read_cut(p, record)
+    if cut.splits > 1:
+        _merge_tile(p, cut, tokens, record, block)
 
 
 @cute.jit
 def _merge_tile(
-    p: Parameters,
-    cut: CutRequest,
-    tokens: Tokens,
-    record: Int32,
-    block: Int32,
-    is_rehearsal: Boolean,
+    p: Parameters, cut: CutRequest, tokens: Tokens, record: Int32, block: Int32
 ) -> None:
     helper = select(p.splits == 0, record - cut.second_slot, 0)
     helpers = select(p.splits == 0, cut.splits - 1, 1)
     lane_bits, rows, vectors = count_lane_bits(cut.splits), tokens.number * p.heads, p.out_dim >> 2
     first = (helper * p.record_blocks + block) * THREADS
-    end = select(is_rehearsal, first + 1, rows * vectors << lane_bits)
-    while first < end:
+    while first < rows * vectors << lane_bits:
         thread = first + cute.arch.thread_idx()[0]
         row, vector = ptx.divide(thread >> lane_bits, vectors)
         own = cut._replace(splits=select(row < rows, cut.splits, 0))

@@ -5,12 +5,12 @@ The grid is fixed, and its thread blocks take the table's units in turn.
 
 from dataclasses import dataclass
 
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters
 
 from ..common.sequences import find_record
-from ..common.split_kv import MOST_LANE_BITS, CutRequest
+from ..common.split_kv import CutRequest
 from ..common.split_table import SPLITS, UNIT_THREADS, SplitRecord, read_split_record
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
@@ -36,23 +36,12 @@ def declare(config: Config) -> Declaration:
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
-    target_of(config).launch_dependents()
-    unit, units, index = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
-    # The first turn is a rehearsal (lanes.py), of a sequence with no rows.
-    record = SplitRecord(unit, Int32(0), Int32(0), Int32(MOST_LANE_BITS), *[Int32(0)] * 3)
-    is_rehearsal = Boolean(True)
-    while is_rehearsal | (unit < units):
-        if ~is_rehearsal:
-            record = read_split_record(p.split_table, index)
-        _merge_unit(p, record, unit)
-        if is_rehearsal:
-            target_of(config).dependent_launch_wait()
-            units = memory.load(p.split_table)
-        else:
-            unit += cute.arch.grid_dim()[0]
-        if is_rehearsal | (unit < units):
-            index = find_record(p.split_table, p.records, unit, index)
-        is_rehearsal = Boolean(False)
+    target_of(config).end_prologue()
+    unit, units, index = Int32(cute.arch.block_idx()[0]), memory.load(p.split_table), Int32(0)
+    while unit < units:
+        index = find_record(p.split_table, p.records, unit, index)
+        _merge_unit(p, read_split_record(p.split_table, index), unit)
+        unit += cute.arch.grid_dim()[0]
 
 
 def _merge_unit(p: Parameters, record: SplitRecord, unit: Int32) -> None:

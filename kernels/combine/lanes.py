@@ -1,12 +1,9 @@
 """Merges four columns of a row's splits, which 2^lane_bits neighbouring lanes share.
 
 In each round, each lane loads LANE_SPLITS splits at once, so most merges cost one trip to L2.
-
-The kernel before has usually pushed this code out of every cache. So a combine kernel rehearses
-while it waits: it merges once with no rows, which touches no memory and loads the instructions.
 """
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Int32, cute
 
 from aot_build.declaration import Parameters
 
@@ -20,11 +17,9 @@ def merge_splits(
 ) -> State:
     """Whole warps call it. A lane with nothing to merge has no splits in `cut`."""
     state, split = State.empty(4), cute.arch.lane_idx() & (1 << lane_bits) - 1
-    more = Boolean(True)  # Even a rehearsal runs one round.
-    while more:
+    while split < cut.splits:
         state = merge([state, *_load_round(p, cut, row, column, split, lane_bits)])
         split += LANE_SPLITS << lane_bits
-        more = split < cut.splits
     cute.arch.sync_warp()
     lanes = LaneGroup(lane_bits, MOST_LANE_BITS, distance=1)
     return lanes.add(merge([state], lanes.largest(state.maximum)))

@@ -25,13 +25,6 @@ def prefetch_pages(p: Parameters, batch: Int32, batches: Int32, keys: Int32) -> 
     memory.prefetch(address_in(p, "page_table", 4, batch=batch, page=entry), exists)
 
 
-def prefetch_next_pages(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> None:
-    """A warp brings the 256 entries that follow a key's into L2."""
-    entry = ptx.divide(key, p.page_size)[0] + (cute.arch.lane_idx() + 1) * 8
-    exists = (p.page_table != 0) & (Int64(entry) * p.page_size < key_end)
-    memory.prefetch(address_in(p, "page_table", 4, batch=batch, page=entry), exists)
-
-
 @cute.jit
 def locate_slot(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> tuple[Int32, Int32]:
     """A key's indices on the first two axes of a cache that may or may not be paged."""

@@ -44,7 +44,6 @@ class RowLoader(Traced):
         row_bytes: Int32 | None = None,
         *,
         whole_lines: bool = False,
-        policy: Int64 | None = None,
     ) -> None:
         """`sources` has the thread's row of each pass. Rows may be narrower than the tile."""
         tile = self._tile
@@ -55,7 +54,7 @@ class RowLoader(Traced):
             for along in range(0, tile.row_bytes, self._run_bytes):
                 wanted = exists if row_bytes is None else exists & (self.byte + along < row_bytes)
                 place = tile.moved(start, groups * 8, along)
-                memory.copy_vector(place, source + along, wanted, whole_lines, policy)
+                memory.copy_vector(place, source + along, wanted, whole_lines)
 
     def evenly_spaced(
         self, own: Int64, stride_bytes: Int64, count: Int32, rows: int | None = None

@@ -13,7 +13,7 @@ from aot_build.declaration import Parameters
 
 from ..common.arrays import address_in
 from ..common.mask import Span
-from ..common.paging import locate_slot, prefetch_next_pages, prefetch_pages
+from ..common.paging import locate_slot, prefetch_pages
 from ..common.parameters import Group, strided
 from ..common.rows import RowLoader
 from ..hardware import mbarrier, tma
@@ -23,15 +23,12 @@ from .config import Config, SharedStorage
 
 FILLING_ARRIVALS = 32  # one from each lane of the producer
 
-CACHE: Group = {
-    **strided("k", "batch", "row", "head"),
-    **strided("v", "batch", "row", "head"),
-    "read_once": "i32",  # so L2 should evict the keys before anything else
-}
+CACHE: Group = {**strided("k", "batch", "row", "head"), **strided("v", "batch", "row", "head")}
 MAPS: Group = {
     "k_map": "tensor_map",  # (dim, row, head, batch or page)
     "v_map": "tensor_map",
     "box_rows": "i32",  # they divide a block and a page; 0 for no TMA
+    "read_once": "i32",  # so L2 should evict the keys before anything else
 }
 
 
@@ -108,9 +105,7 @@ def _copy_rows(
     """Each lane finds one key in every 32. Neighbouring lanes then copy a span of its row."""
     tile, lane, size = config.tile, cute.arch.lane_idx(), config.cache_item_bytes
     found = [_locate(p, block, first + lane, tile.rows) for first in range(0, tile.rows, 32)]
-    prefetch_next_pages(p, block.cache_row, block.first_key, block.wanted.end)
     loader, live = RowLoader(tile, lane), block.wanted.shifted(-block.first_key)
-    policy = tma.cache_policy(evicts_first=p.read_once != 0)
     shared.pipeline.wait_empty(iteration)
     for name, width, offset in (("k", p.head_dim, 0), ("v", p.out_dim, tile.size)):
         addresses = [
@@ -118,6 +113,5 @@ def _copy_rows(
             for page, row in found
         ]
         rows = loader.gathered(addresses, live)
-        target = shared.slot_address(iteration) + offset
-        loader.copy(target, rows, width * size, whole_lines=True, policy=policy)
+        loader.copy(shared.slot_address(iteration) + offset, rows, width * size, whole_lines=True)
     mbarrier.arrive_after_copies(shared.pipeline.full_barrier(iteration))

@@ -115,21 +115,14 @@ def _access(size: int, first: int) -> tuple[str, str]:
     return f"v{size // 4}.u32", ptx.registers(first, size // 4)
 
 
-def copy_vector(
-    target: Int32,
-    source: Int64,
-    exists: Boolean,
-    whole_line: bool = False,
-    policy: Int64 | None = None,
-) -> None:
+def copy_vector(target: Int32, source: Int64, exists: Boolean, whole_line: bool = False) -> None:
     """Copies 16 bytes by cp.async. A vector that does not exist is not read, and becomes zeros.
 
-    With `whole_line`, L2 fetches the 128 bytes around it.
+    With `whole_line`, L2 fetches the 128 bytes around it. It takes no cache policy: with one,
+    ptxas can name a descriptor in an odd register, which is an illegal instruction on an H100.
     """
-    hints = ".L2::cache_hint" * (policy is not None) + ".L2::128B" * whole_line
-    operands = (target, source, exists) + (() if policy is None else (policy,))
-    copy = f"cp.async.cg.shared.global{hints} [$0], [$1], 16, skip{', $3' * (policy is not None)};"
-    ptx.asm(f"{{ .reg .pred skip; not.pred skip, $2; {copy} }}", [], *operands)
+    copy = f"cp.async.cg.shared.global{'.L2::128B' * whole_line} [$0], [$1], 16, skip;"
+    ptx.asm(f"{{ .reg .pred skip; not.pred skip, $2; {copy} }}", [], target, source, exists)
 
 
 def copy_half_vector(target: Int32, source: Int64, exists: Boolean) -> None:
