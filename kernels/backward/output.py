@@ -1,5 +1,7 @@
 """Stores gradients from the fragments of an accumulator."""
 
+from collections.abc import Iterator
+
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from aot_build.declaration import Parameters, Traced
@@ -17,7 +19,7 @@ from ..hardware.fragments import (
     transpose_across_row,
 )
 from ..hardware.ptx import select
-from .tile import Tile
+from .tile import Step, Tile
 
 # The head axis of these arrays counts head sets. With several splits they are float32.
 KEY_GRADIENTS: Group = {
@@ -26,12 +28,33 @@ KEY_GRADIENTS: Group = {
     "dim": "i32",  # whole vectors, as is value_dim
     "value_dim": "i32",
 }
+QUERY_GRADIENT: Group = strided("grad_q", "batch", "row", "head")
 
 
 def store_chunk(row: Int64, column: Int32, width: Int32, words: list[Int32]) -> None:
     """Stores 32 columns, of which each of a row's four lanes holds pairs. It stops at `width`."""
     own, words = (cute.arch.lane_idx() & 3) * 8, transpose_across_row(words)
     memory.store(row + Int64(own * 2) + Int64(column) * 2, *words, where=column < width - own)
+
+
+def store_query_gradient(
+    dtype: str, p: Parameters, tile: Tile, step: Step, row: Int32, column: Int32, sums: cute.Tensor
+) -> None:
+    """Scales and rounds a warp's 16 rows of a step's dQ, which start at `row` and `column`."""
+    place = {"batch": tile.batch, "head": tile.first_head + step.member}
+    for r in THREAD_ROWS:
+        query = step.row + row + (cute.arch.lane_idx() >> 2) + 8 * r
+        address = address_in(p, "grad_q", 2, row=tile.query_start + query, **place)
+        width = select(query < tile.query_length, p.dim, 0)
+        for chunk, words in enumerate(_rounded(dtype, by_rows(sums), r, tile.scale)):
+            store_chunk(address, column + 32 * chunk, width, words)
+
+
+def _rounded(dtype: str, rows: cute.Tensor, r: int, factor: Float32) -> Iterator[list[Int32]]:
+    """Yields the thread's words of each 32 columns of a row."""
+    for chunk in range(row_length(rows) // 8):
+        values = [rows[r, 8 * chunk + i] * factor for i in range(8)]
+        yield [pack_pair(dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
 
 
 class KeyGradient(Traced):
@@ -70,9 +93,7 @@ class KeyGradient(Traced):
     def _store_rounded(self, tile: Tile, rows: cute.Tensor) -> None:
         for r in THREAD_ROWS:
             address, width, factor = self._row(tile, r, 2)
-            for chunk in range(row_length(rows) // 8):
-                values = [rows[r, 8 * chunk + i] * factor for i in range(8)]
-                words = [pack_pair(self._dtype, *values[i : i + 2]) for i in range(0, 8, 2)]
+            for chunk, words in enumerate(_rounded(self._dtype, rows, r, factor)):
                 store_chunk(address, Int32(self._column + chunk * self._pitch), width, words)
 
     def _store_floats(self, tile: Tile, rows: cute.Tensor) -> None:

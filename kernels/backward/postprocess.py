@@ -1,6 +1,7 @@
-"""Scales and rounds dq_accum (workspace.py) into dQ."""
+"""Scales and rounds dq_accum (workspace.py) into dQ, where the main kernel has not."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
@@ -25,6 +26,13 @@ class Config:
     arch: str
 
 
+class _Rows(NamedTuple):
+    """Those of a band that are left to write."""
+
+    first: Int32
+    have_sums: Boolean  # or are zeros
+
+
 def declare(config: Config) -> Declaration:
     return Declaration(
         parameters={
@@ -46,27 +54,29 @@ def declare(config: Config) -> Declaration:
 def run(config: Constexpr, p: Parameters) -> None:
     target_of(config).end_prologue()
     band = workspace.own_band(p)
-    if band.exists & (band.rows > 0):
+    signals = _read_signals(p, band)
+    is_final = signals == workspace.IS_FINAL
+    written = _Rows(select(is_final, band.used, 0), (signals != 0) & ~is_final)
+    if band.exists & (band.rows > 0) & (written.first < ptx.minimum(band.rows, workspace.ROWS)):
         scale = Float32(0.0)
         if band.in_sequence:
             scale = score_scale(p, band.batch, ptx.divide(band.head, p.group)[0])
-        rows, is_written = workspace.own_dq_rows(p, band), _is_written(p, band)
-        column = Int32(0)
+        rows, column = workspace.own_dq_rows(p, band), Int32(0)
         while column < p.dim:
             if rows.count < workspace.ROWS:
-                _store(p, band, column, scale, is_written, _load_short_band(p, rows, column))
+                _store(p, band, column, scale, written, _load_short_band(p, rows, column))
             elif p.dq_is_vectorized != 0:
-                _store(p, band, column, scale, is_written, _load_vectors(p, rows, column))
+                _store(p, band, column, scale, written, _load_vectors(p, rows, column))
             else:
-                _store(p, band, column, scale, is_written, _load_words(p, rows, column))
+                _store(p, band, column, scale, written, _load_words(p, rows, column))
             column += 8 * _PASS_FRAGMENTS
 
 
-def _is_written(p: Parameters, band: workspace.Band) -> Boolean:
+def _read_signals(p: Parameters, band: workspace.Band) -> Int32:
     """Where dq_accum was not cleared, it holds nothing in a block that no tile has signalled."""
     first = p.statistics + (band.index - Int64(band.within)) * workspace.STATISTICS_BYTES
-    signals = memory.load_bytes(first + workspace.SEMAPHORES, 4, p.dq_needs_clearing == 0, 1)
-    return signals[0] != 0
+    is_wanted = band.exists & (p.dq_needs_clearing == 0)
+    return memory.load_bytes(first + workspace.SEMAPHORES, 4, is_wanted, 1)[0]
 
 
 def _load_short_band(p: Parameters, rows: workspace.DqRows, column: Int32) -> list[list[Float32]]:
@@ -111,13 +121,13 @@ def _store(
     band: workspace.Band,
     column: Int32,
     scale: Float32,
-    is_written: Boolean,
+    written: _Rows,
     fragments: list[list[Float32]],
 ) -> None:
     if p.dtype == FLOAT32:
-        _store_as(p, band, column, scale, is_written, fragments, 4)
+        _store_as(p, band, column, scale, written, fragments, 4)
     else:
-        _store_as(p, band, column, scale, is_written, fragments, 2)
+        _store_as(p, band, column, scale, written, fragments, 2)
 
 
 def _store_as(
@@ -125,7 +135,7 @@ def _store_as(
     band: workspace.Band,
     column: Int32,
     scale: Float32,
-    is_written: Boolean,
+    written: _Rows,
     fragments: list[list[Float32]],
     item_bytes: int,
 ) -> None:
@@ -137,8 +147,8 @@ def _store_as(
         )
         values = [value * scale for fragment in fragments for value in fragment[2 * r : 2 * r + 2]]
         words = as_words(values) if item_bytes == 4 else narrow(values, p.dtype)
-        words = [select(is_written, word, 0) for word in words]
-        width = select(row < band.rows, p.dim, 0)
+        words = [select(written.have_sums, word, 0) for word in words]
+        width = select((row >= written.first) & (row < band.rows), p.dim, 0)
         if item_bytes == 4:
             for i in range(0, len(words), 2):
                 own = column + first_column() + column_offset(i)

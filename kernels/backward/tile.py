@@ -123,7 +123,7 @@ def read_tile(address: Int32) -> Tile:
 
 
 def first_band(sizes: Sizes, p: Parameters, tile: Tile, step: Step) -> Int64:
-    block = tile.first_block + ptx.divide(step.row, sizes.tile_rows)[0]
+    block = tile.first_block + (step.row >> sizes.tile_rows.bit_length() - 1)
     return workspace.first_band(p, tile.first_head + step.member, block, sizes.tile_rows)
 
 

@@ -40,6 +40,7 @@ IS_HUGE = 192  # whether an LSE is so large that EXPONENT's rounding would show 
 SINK_TERM = 196  # the band's share of the sink's gradient
 # In a block's first band, two words count the tiles of keys that have added to its dq_accum.
 SEMAPHORES = 200
+IS_FINAL = 2**30  # in their place, if the block's only tile has written its rows in use to grad_q
 
 STATISTICS: Group = {"statistics": "address"}  # (heads, head_blocks, bands of a block)
 DQ_ACCUM: Group = {

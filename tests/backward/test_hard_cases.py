@@ -45,6 +45,16 @@ def test_packed_sequences_end_anywhere_in_a_band(arch, rng, dim, value_dim, soft
     check(*operands, softcap=softcap)
 
 
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(("dim", "value_dim"), [(24, 24), (72, 72), (184, 128), (200, 200)])
+def test_one_tile_of_keys_writes_every_row_of_grad_q(arch, rng, dim, value_dim):
+    """The rows that are not in use, or that see no key, get zeros beside those that it writes."""
+    operands = Heads(1, 1, dim, value_dim).batched(rng, 200, 50, 2)
+    gradients = check(*operands, causal=True, seqused_q=ints(197, 21)).gradients
+    assert not gradients.q[0, :147].any()
+    assert not gradients.q[1, 21:].any()
+
+
 def test_nan_stays_in_its_own_sequence(arch, rng):
     q, k, v, *starts = Heads().packed(rng, [40, 30, 50], [50, 20, 60])
     grad_out = normal(rng, q.shape, q.dtype)

@@ -5,10 +5,13 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_const
 
 from aot_build.declaration import Parameters
 
+from ...common.arrays import address_in
 from ...hardware import memory, ptx, tma, wgmma
+from ...hardware.formats import pack_pair
 from ...hardware.pipeline import fence_after_acquire
 from ...hardware.ptx import select
 from .. import workspace
+from ..output import store_query_gradient
 from ..steps import Steps
 from ..tile import Step, Tile, dq_rows, semaphore_of, semaphore_signal, semaphore_wait
 from ..workspace import FRAGMENT_BYTES, ROWS, DqRows
@@ -21,6 +24,7 @@ _OWN_BARRIER = 5  # a named barrier, plus the consumer's index
 @cute.jit
 def add_dq_tiles(config: Constexpr, p: Parameters, shared: SharedStorage, consumer: Int32) -> None:
     """The first tile to reach a block stores its dQ. The others wait for that, and add theirs.
+    If there are no others, it writes grad_q itself.
 
     A step is signalled during the next, since to wait for its completion and then for the signal's
     fence takes longer than the consumers' step. But in a fixed order, tiles with one head follow
@@ -39,28 +43,64 @@ def add_dq_tiles(config: Constexpr, p: Parameters, shared: SharedStorage, consum
         while iteration != end:
             step = steps.current(step, iteration)
             semaphore = semaphore_of(config, p, tile, step, consumer)
-            rows = dq_rows(config, p, tile, step).after(down * (DQ_ROWS // ROWS), config.head_dim)
             stores = step.row >= tile.follows_below
-            semaphore_wait(semaphore, tile, step, steps.tiles_to_await(tile, step, Int32(1)))
-            fence_after_acquire(~stores)
-            pipeline.wait_full(iteration)
-            _start_adding(config, rows, across * config.dq_columns, source, stores)
-            if unsignalled != 0:
-                tma.await_bulk(pending=1)
-                semaphore_signal(unsignalled, tile.number, is_first_lane)
-            unsignalled = select(stores | (p.deterministic != 0), semaphore, 0)
-            tma.await_bulk(reads_only=True)
-            pipeline.release(iteration)
-            if signals_at_once:
-                tma.await_bulk()
-                semaphore_signal(semaphore, tile.number, is_first_lane)
-                unsignalled = Int64(0)
+            if stores & (tile.stored_keys <= config.tile_keys):
+                pipeline.wait_full(iteration)
+                _finish(config, p, tile, step, consumer, source)
+                pipeline.release(iteration)
+                memory.store(semaphore, Int32(workspace.IS_FINAL), where=is_first_lane)
+            else:
+                rows = dq_rows(config, p, tile, step).after(
+                    down * (DQ_ROWS // ROWS), config.head_dim
+                )
+                semaphore_wait(semaphore, tile, step, steps.tiles_to_await(tile, step, Int32(1)))
+                fence_after_acquire(~stores)
+                pipeline.wait_full(iteration)
+                _start_adding(config, rows, across * config.dq_columns, source, stores)
+                if unsignalled != 0:
+                    tma.await_bulk(pending=1)
+                    semaphore_signal(unsignalled, tile.number, is_first_lane)
+                unsignalled = select(stores | (p.deterministic != 0), semaphore, 0)
+                tma.await_bulk(reads_only=True)
+                pipeline.release(iteration)
+                if signals_at_once:
+                    tma.await_bulk()
+                    semaphore_signal(semaphore, tile.number, is_first_lane)
+                    unsignalled = Int64(0)
             step, iteration = step.following(p, config.tile_rows), iteration + 1
         if unsignalled != 0:
             tma.await_bulk()
             semaphore_signal(unsignalled, tile.number, is_first_lane)
         number += 1
     tma.await_bulk()
+
+
+@cute.jit
+def _finish(
+    config: Constexpr, p: Parameters, tile: Tile, step: Step, consumer: Int32, source: Int32
+) -> None:
+    """Scales and rounds a tile of dQ into grad_q. A lane takes 4 of 16 columns, in two rows."""
+    lane, (down, across) = cute.arch.lane_idx(), config.dq_tile_of(consumer)
+    first_row, first_column = step.row + down * DQ_ROWS, across * config.dq_columns
+    columns = ptx.minimum(p.dim - first_column, config.dq_columns)
+    source += (lane >> 2) * 64 + (lane & 1) * 32 + (lane & 2) * (FRAGMENT_BYTES // 2)
+    place = {"batch": tile.batch, "head": tile.first_head + step.member}
+    end = ptx.minimum(tile.query_length, first_row + DQ_ROWS)
+    for band_row in cutlass.range(first_row, end, ROWS, unroll=1):
+        row, own = band_row + (lane >> 2), (lane & 3) * 4
+        target = address_in(p, "grad_q", 2, row=tile.query_start + row, **place)
+        target += Int64((first_column + own) * 2)
+        for done in cutlass.range(0, columns, 16, unroll=1):
+            start = source + done * (FRAGMENT_BYTES // 8)
+            pairs = [memory.load_vector(start + 16 * i, Float32, 4) for i in (0, 1)]
+            for r in range_constexpr(2):
+                words = [
+                    pack_pair(config.dtype, x[2 * r] * tile.scale, x[2 * r + 1] * tile.scale)
+                    for x in pairs
+                ]
+                address = target + Int64(done * 2) + p.grad_q_row_stride * (16 * r)
+                memory.store(address, *words, where=(row + 8 * r < end) & (done + own < columns))
+        source += config.dq_columns * ROWS * 4
 
 
 @cute.jit
@@ -163,3 +203,14 @@ def _add_to_short_band(
     own = workspace.short_band_rows(rows, config.head_dim)
     for index, fragment in enumerate(_fragments(results)):
         workspace.add_to_short_band(own, 8 * index, fragment, words=2)
+
+
+@cute.jit
+def finish_from_registers(
+    config: Constexpr, p: Parameters, tile: Tile, step: Step, warp: Int32, result: cute.Tensor
+) -> None:
+    """A consumer's warp writes its part of grad_q, for a block that no other tile reaches."""
+    column = (warp >> 2) * config.dq_columns
+    store_query_gradient(config.dtype, p, tile, step, (warp & 3) * ROWS, column, result)
+    is_first = (warp == 0) & (cute.arch.lane_idx() == 0)
+    memory.store(semaphore_of(config, p, tile, step, 0), Int32(workspace.IS_FINAL), where=is_first)

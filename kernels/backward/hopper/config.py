@@ -33,8 +33,8 @@ class Config:
     extras: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        if self.head_dim not in (64, 96, 128, 192):
-            raise ValueError("head_dim must be 64, 96, 128 or 192")
+        if self.head_dim not in (32, 64, 96, 128, 192):
+            raise ValueError("head_dim must be 32, 64, 96, 128 or 192")
         if self.extras and self.head_dim == 192:
             raise ValueError("extras needs a head_dim up to 128")
 
@@ -53,7 +53,7 @@ class Config:
 
     @property
     def tile_rows(self) -> int:
-        return 128 if self.head_dim == 64 else 64
+        return 128 if self.head_dim <= 64 else 64
 
     @property
     def value_dim(self) -> int:
@@ -76,12 +76,12 @@ class Config:
     @property
     def has_late_dq(self) -> bool:
         """Whether dQ is a step late, so that no consumer waits for the other's exponentials."""
-        return self.head_dim == 64
+        return self.head_dim <= 64
 
     @property
     def held_columns(self) -> int:
         """For how many queries there are registers to load the statistics ahead."""
-        return 0 if self.is_lean else 32 if self.head_dim == 64 else 64
+        return 0 if self.is_lean else 32 if self.head_dim == 64 else self.tile_rows
 
     @property
     def ds_stages(self) -> int:

@@ -22,7 +22,7 @@ from ...hardware import memory, tma, wgmma
 from ...hardware.formats import ELEMENT_TYPES
 from ...hardware.warp import uniform
 from .. import modifiers, workspace
-from ..output import KEY_GRADIENTS, KeyGradient
+from ..output import KEY_GRADIENTS, QUERY_GRADIENT, KeyGradient
 from ..softmax import Constants, Softmax
 from ..steps import EXTRAS, extras_facts
 from ..tile import WORK, Step, read_tile
@@ -44,12 +44,16 @@ _FACTS = ("tile_rows", "tile_keys", "value_dim", "modifiers")  # Not all are fie
 
 
 def declare(config: Config) -> Declaration:
-    return declare_with(config, SharedStorage(config, base=0), dq_needs_clearing=False)
+    return declare_with(
+        config, SharedStorage(config, base=0), QUERY_GRADIENT, dq_needs_clearing=False
+    )
 
 
-def declare_with(config: Any, shared: Inputs, *, dq_needs_clearing: bool) -> Declaration:
+def declare_with(
+    config: Any, shared: Inputs, own: Group, *, dq_needs_clearing: bool
+) -> Declaration:
     parameters: Group = WORK | KEY_GRADIENTS | (modifiers.PARAMETERS if config.modifiers else {})
-    parameters |= EXTRAS if config.has_extras else {}
+    parameters |= own | (EXTRAS if config.has_extras else {})
     for name in ("q", "k", "v", "grad_out"):
         parameters |= tma.rows_map(name)
     return Declaration(

@@ -16,11 +16,12 @@ from cutlass import Constexpr, Int32, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
+from ...common.parameters import Group
 from ...hardware import wgmma
 from ...hardware.formats import ELEMENT_TYPES
 from ...hardware.shared_memory import Buffer, SharedTile
 from ...hardware.warp import uniform
-from ..output import KeyGradient
+from ..output import QUERY_GRADIENT, KeyGradient
 from ..softmax import Constants, Softmax
 from ..tile import Step, Tile, read_tile
 from . import adders, products
@@ -80,7 +81,9 @@ class SharedStorage(Inputs):
 
 
 def declare(config: Config) -> Declaration:
-    return declare_with(config, SharedStorage(config, base=0), dq_needs_clearing=True)
+    # The planner sets `has_one_tile` if no sequence can have more, and then clears nothing.
+    own: Group = {**QUERY_GRADIENT, "has_one_tile": "i32"}
+    return declare_with(config, SharedStorage(config, base=0), own, dq_needs_clearing=True)
 
 
 @cute.jit
@@ -204,8 +207,13 @@ class Consumer(Traced):
         wgmma.wait(1)
         q.pipeline.release(iteration, needs_fence=False)  # Publishing dS has fenced.
         wgmma.wait(0)
-        steps, results = shared.steps_of(self.config, self.p), [self.dq.result]
-        column = self.group * self.config.dq_columns
-        adders.add_from_registers(
-            self.config, self.p, steps, tile, step, self.group, column, results
-        )
+        self.hand_over(tile, step)
+
+    @cute.jit
+    def hand_over(self, tile: Tile, step: Step) -> None:
+        config, p, result = self.config, self.p, self.dq.result
+        if p.has_one_tile != 0:
+            adders.finish_from_registers(config, p, tile, step, self.warp, result)
+        else:
+            steps, column = self.shared.steps_of(config, p), self.group * config.dq_columns
+            adders.add_from_registers(config, p, steps, tile, step, self.group, column, [result])

@@ -53,7 +53,7 @@ def _lay_out(config: Config, base: Int32 | int) -> Inputs:
 
 
 def declare(config: Config) -> Declaration:
-    return declare_with(config, _lay_out(config, base=0), dq_needs_clearing=True)
+    return declare_with(config, _lay_out(config, base=0), {}, dq_needs_clearing=True)
 
 
 @cute.jit

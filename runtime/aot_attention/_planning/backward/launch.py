@@ -53,6 +53,7 @@ def plan_backward(builder: PlanBuilder, backward: Backward) -> None:
         lengths=problem.lengths or Lengths(),
         group=problem.group if problem.q.shape[2] else 1,
         mask=problem.mask,
+        most_keys=problem.k.shape[1],
     )
     workspace = Workspace(builder, rows, problem.scores, kernel, kernel.size("tile_rows"))
     dbias_accum = _plan_dbias_accum(builder, backward, kernel)

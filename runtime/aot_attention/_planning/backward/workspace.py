@@ -33,6 +33,7 @@ class QueryRows(NamedTuple):
     lengths: Lengths
     group: int  # consecutive heads that share a scale factor
     mask: Mask = Mask()
+    most_keys: int = UNBOUNDED  # that a sequence can have
 
 
 class Workspace:
@@ -57,10 +58,15 @@ class Workspace:
             bounds = builder.scratch(
                 (tiles, self._preprocess.size("bounds_bytes")), "uint8"
             ).address
+        has_one_tile = "has_one_tile" in main.parameters
+        has_one_tile = has_one_tile and rows.most_keys <= main.size("tile_keys")
+        needs_clearing = main.size("dq_needs_clearing") and not has_one_tile
         # The main kernel takes these too.
         self.arguments: dict[str, Argument] = {
             **scale_arguments(scores),
             **pattern_arguments(rows.mask),
+            **strided("grad_q", rows.grad_q, *ROW_AXES),
+            "has_one_tile": int(has_one_tile),
             "range_bounds": bounds,
             "statistics": self._statistics.address,
             "dq_accum": builder.scratch((heads, dq_rows, columns), "float32").address,
@@ -78,7 +84,7 @@ class Workspace:
             "tile_rows": tile_rows,
             "accum_columns": columns,
             "dq_is_vectorized": main.size("dq_is_vectorized"),
-            "dq_needs_clearing": int(main.size("dq_needs_clearing") or rows.mask.has_arrays),
+            "dq_needs_clearing": int(needs_clearing or rows.mask.has_arrays),
             "sequences": batch,
             "query_rows": queries,
             "heads": max(heads, 1),
@@ -106,8 +112,7 @@ class Workspace:
 
     def postprocess(self) -> None:
         """Scales and rounds dq_accum into grad_q."""
-        kernel = self._builder.kernel("backward_finish")
-        self._launch(kernel, strided("grad_q", self._rows.grad_q, *ROW_AXES))
+        self._launch(self._builder.kernel("backward_finish"), {})
 
     def _launch(self, kernel: Kernel, arrays: dict[str, Argument]) -> None:
         """One warp takes each group of rows."""
