@@ -94,17 +94,21 @@ def dense_order(
     """
     heuristics, (batch, keys, kv_heads, _) = builder.heuristics, problem.k.shape
     sets, set_heads = max(batch, 1) * kv_heads * grid.splits, problem.group // grid.splits
+    cached = _cached_rows(builder, problem, grid.splits) // max(problem.q.shape[1], 1)
     section = 1
     if deterministic:
-        cached = _cached_rows(builder, problem, grid.splits) // max(problem.q.shape[1], 1)
         section = min(
             max(cached, heuristics.least_ordered_sets), heuristics.most_ordered_sets, sets
         )
+    elif not (kernel.size("dq_needs_clearing") or problem.mask.has_arrays):
+        section = min(max(int(heuristics.leading_section_share * cached), 1), sets)
     last = 1
     if problem.mask.is_bounded or problem.mask.is_patterned:
         # The last section is wide enough for its short tiles to fill in behind its long ones.
         tiles = ceil_div(keys, kernel.size("tile_keys"))
         last = ceil_div(heuristics.backward_least_waves * grid.blocks, tiles)
+        room = int(heuristics.last_section_overflow * cached)
+        last = min(last, max(room, heuristics.least_ordered_sets))
     return {
         "set_heads": set_heads,
         "section_sets": section,

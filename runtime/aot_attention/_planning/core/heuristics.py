@@ -96,6 +96,12 @@ class Heuristics:
     # With fewer waves of tiles, the longest tile of a causal mask outlasts all the others.
     backward_least_waves: int = 2
     backward_full_waves: float = 0.95  # The share of those waves that is enough to split no more.
+    # The last section holds at most this many times the sets that stay in L2. At head dim 256 and
+    # 4096 causal tokens, where 3 stay, 9 sets cost 6% more than 4, and 14 cost 27% more.
+    last_section_overflow: float = 1.5
+    # A set's first tile stores the dQ that its others wait for, so it should start before them.
+    # Sections of this share of the sets that stay in L2 gained 4 to 11% at up to 1024 tokens.
+    leading_section_share: float = 0.35
     # In deterministic order, a head set's tiles should start far enough apart that each finds the
     # dq_accum of the one before it complete, and yet in L2. Sections of 2 sets cost 49% more than
     # 16 at head dim 64, and 16 cost 44% more than 4 at 16k tokens.
