@@ -386,8 +386,10 @@ def test_packing_with_padding(device, float32_models, side, counts_padding):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_generate_batch(device, float32_models, kind):
+def test_generate_batch(device, float32_models, monkeypatch, kind):
     """Prompts are cut into chunks, and outgrow the window."""
+    if is_oldest := transformers.__version__.startswith("5.4."):  # Its metrics always fail.
+        monkeypatch.setattr("transformers.utils.metrics._has_opentelemetry", False)
     ours, eager = models(kind, device)
     prompts = [tokens(device, 1, length) for length in (19, 3, 11)]
     settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
@@ -402,4 +404,4 @@ def test_generate_batch(device, float32_models, kind):
         logits = eager(ids)[0][0, -6:-1]
         assert len(result.generated_tokens) == 5
         assert_close(logits.gather(1, ids[0, -5:, None])[:, 0], logits.amax(1))
-    assert ours.config._attn_implementation == register()
+    assert ours.config._attn_implementation == ("paged|" if is_oldest else "") + register()

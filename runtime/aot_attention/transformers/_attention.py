@@ -99,33 +99,6 @@ def attend(
     return attend_heads_first(query, key, value, scores, order=None), None
 
 
-def attend_paged(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    *,
-    cache: Any = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """Continuous batching: one row holds all the requests, and the cache gathers their keys."""
-    if cache is None:
-        raise InvalidArgument(
-            "'paged|aot_attention' is for generate_batch, which gives it a cache: "
-            "use 'aot_attention' for other calls"
-        )
-    k, v = cache.update(key, value, module.layer_idx, options["read_index"], options["write_index"])
-    width = cache.sliding_windows[module.layer_idx]  # 1 stands for no window.
-    if isinstance(offsets := options["cu_seq_lens_k"], dict):
-        options["cu_seq_lens_k"] = offsets["full_attention" if width == 1 else "sliding_attention"]
-    options |= {"is_causal": True, "sliding_window": None if width == 1 else width}
-    k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-    return attend(module, query, k, v, attention_mask, dropout, scaling, **options)
-
-
 def _refuse(options: dict[str, Any]) -> None:
     for name, reason in _REFUSED.items():
         if options.get(name) is not None and options[name] is not False:
