@@ -104,7 +104,8 @@ def test_a_new_argument_that_no_kernel_takes_is_refused(monkeypatch, function, a
 @EVERY_FUNCTION
 def test_an_array_or_scalar_that_the_kernels_stop_declaring_is_refused(monkeypatch, function):
     for arguments, card in served_calls(function, 10):
-        for name in (n for n, v in arguments.items() if isinstance(v, corpus.Array | float)):
+        given = [n for n, v in arguments.items() if isinstance(v, corpus.Array | float)]
+        for name in (n for n in given if n != "dropout"):  # That float is an option.
             with monkeypatch.context() as patch:
                 undeclare(patch, lambda _, __, value, name=name: source_of(value) == name)
                 with pytest.raises(Unsupported, match=rf"would ignore {name}\b"):
