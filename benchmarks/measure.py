@@ -59,6 +59,13 @@ class Row:
         times = [self.seconds[name] for name in rivals if name in self.seconds]
         return min(times) / self.seconds[build] if times and build in self.seconds else None
 
+    def cost(self, build: str) -> float | None:
+        """A build's time for each score that a pattern leaves, over that of its baseline."""
+        if not self.case.is_patterned or not {build, baseline_of(build)} <= self.seconds.keys():
+            return None
+        share = self.case.flops / sum(other.flops for other in self.case.against)
+        return self.seconds[build] / (share * self.seconds[baseline_of(build)])
+
 
 def baseline_of(build: str) -> str:
     return f"{build} baseline"

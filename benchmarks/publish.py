@@ -110,17 +110,18 @@ def _headline(results: Results) -> str:
 
 def _shapes(cases: list[dict[str, Any]]) -> str:
     columns = [name for name in _COLUMNS if any(name in case["microseconds"] for case in cases)]
+    quotients = {"Ratio": "ratios"} | ({"Cost": "costs"} if cases[0].get("costs") else {})
     rows = []
     for case in cases:
-        times, ratio = case["microseconds"], case["ratios"]["ours"]
+        times, ratios = case["microseconds"], (case[key]["ours"] for key in quotients.values())
         cells = [_time(times[name]) if name in times else "-" for name in columns]
         if case["memory_bound"]:
             rate = f"{case['bytes'] / times['ours'] / 1e3:.0f} GB/s"
         else:
             rate = f"{case['flops'] / times['ours'] / 1e6:.0f} TFLOP/s"
-        rows.append([case["shape"], *cells, rate, "-" if ratio is None else f"{ratio:.3f}"])
+        rows.append([case["shape"], *cells, rate, *(f"{r:.3f}" if r else "-" for r in ratios)])
     titles = [{"ours": "Ours", "ours baseline": "Baseline"}.get(name, name) for name in columns]
-    return _table(["Shape", *titles, "Our rate", "Ratio"], rows)
+    return _table(["Shape", *titles, "Our rate", *quotients], rows)
 
 
 def _method(runs: list[dict[str, Any]]) -> str:

@@ -45,12 +45,14 @@ class Table:
         self._has_baseline = any(case.has_baseline for case in cases)
         self._is_held_to_baseline = any(case.is_held_to_baseline for case in cases)
         self._timed = [*peers, *map(baseline_of, builds * self._has_baseline), *builds]
+        self._costed = builds * any(case.is_patterned for case in cases)
         self._notes: list[str] = []
         self.rows: list[Row] = []
 
     def start(self) -> str:
         titles = [f"{name} µs" for name in self._timed]
         titles += [f"{name} {what}" for name in self._builds for what in ("rate", "ratio")]
+        titles += [f"{name} cost" for name in self._costed]
         rule = _line(["---", *["--:"] * len(titles)])
         return f"\n### {self._group}\n\n{_line(['Shape', *titles])}\n{rule}"
 
@@ -58,9 +60,8 @@ class Table:
         self.rows.append(row)
         cells = [row.case.label, *(self._time(row, name) for name in self._timed)]
         for build in self._builds:
-            ratio = row.ratio(build)
-            cells += [_rate(row, build), "-" if ratio is None else f"{ratio:.3f}"]
-        return _line(cells)
+            cells += [_rate(row, build), _number(row.ratio(build))]
+        return _line(cells + [_number(row.cost(build)) for build in self._costed])
 
     def finish(self) -> str:
         lines = [""]
@@ -86,6 +87,7 @@ class Table:
                     "memory_bound": row.case.is_memory_bound,
                     "microseconds": {name: time * 1e6 for name, time in row.seconds.items()},
                     "ratios": {build: row.ratio(build) for build in self._builds},
+                    "costs": {build: row.cost(build) for build in self._costed},
                     "not_timed": row.excuses,
                     "wrong": sorted(row.wrong),
                 }
@@ -110,6 +112,10 @@ def _rate(row: Row, name: str) -> str:
     if row.case.is_memory_bound:
         return f"{row.case.bytes / row.seconds[name] / 1e9:.0f} GB/s"
     return f"{row.case.flops / row.seconds[name] / 1e12:.0f} TFLOP/s"
+
+
+def _number(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.3f}"
 
 
 def _line(cells: list[str]) -> str:

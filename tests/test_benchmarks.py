@@ -130,6 +130,13 @@ def test_ratios_leave_out_what_was_not_timed():
     assert "1. it has no bias" in table.finish()
 
 
+def test_a_patterns_cost_is_over_its_visible_share_of_the_baseline():
+    entry = {"b": 1, "sq": 1024, "h": 1, "d": 64, "kept_blocks": 2, "against": [{"kept_blocks": 0}]}
+    row = measure.Row(suite.parse("masks", entry), {"ours": 3.0, "ours baseline": 8.0})
+    assert row.cost("ours") == 1.5
+    assert report.Table([row.case], ["ours"], []).add(row).endswith("| 1.500 |")
+
+
 def test_a_contender_that_is_wrong_or_refuses_is_excused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     row = measure.Row(suite.parse("prefill", SMALL["prefill"]))
