@@ -146,3 +146,29 @@ def test_a_graph_replays_with_lengths_written_just_before_the_call(arch, torch, 
         halves.copy_(vector(*(lengths // 2).tolist()))
         graph.replay()
         judge_sample(out, lse, q, k, v, seqused_k=ints(*lengths), causal=True)
+
+
+@pytest.mark.parametrize("side", [64, 128])
+def test_a_graph_replays_with_new_masks_and_seeds(arch, torch, randn, vector, side):
+    """It has more tiles than are ordered, and each must be written exactly as it is unordered."""
+    q, k, v = (randn(5, 4096, 32, 128) for _ in "qkv")
+    blocks = torch.ones(5, 32, 4096 // side, 4096 // side, dtype=torch.bool, device="cuda")
+    ranges, seed = torch.zeros(4096, 2, dtype=torch.int32, device="cuda"), vector(0, 0)
+    options = {"block_mask": blocks, "mask_block": side, "key_ranges": ranges, "seed": seed}
+    call = partial(aot_attention.attention, q, k, v, dropout=0.1, return_lse=True, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, lse = call()
+    for share in (0.1, 0.6):
+        blocks.copy_(torch.rand(blocks.shape, device="cuda") < share)
+        ranges.copy_(torch.randint(4096, (4096, 2), device="cuda").sort().values)
+        seed += 1
+        out.fill_(np.nan)
+        graph.replay()
+        assert torch.equal(
+            out, call(workspace=torch.empty(16, dtype=torch.uint8, device="cuda"))[0]
+        )
+        arrays = {"block_mask": blocks[:1, :1, :1], "key_ranges": ranges[:side], "seed": seed}
+        sample = options | {name: array.cpu().numpy() for name, array in arrays.items()}
+        operands = q[:1, :side, :1], k[:1, :, :1], v[:1, :, :1]
+        judge_sample(out[:1, :side, :1], lse[:1, :1, :side], *operands, dropout=0.1, **sample)

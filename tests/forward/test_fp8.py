@@ -47,6 +47,14 @@ def test_fp8_queries_with_every_other_option(arch, eager_splits, rng, page_size)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", FP8])
+def test_chunks_of_fp8_pages(arch, eager_splits, rng, dtype):
+    if dtype == FP8 and arch == "sm_80":
+        pytest.skip("Ampere takes no FP8 queries")
+    operands, table = Heads(3, dtype=dtype, kv_dtype=FP8).paged(rng, [11, 40], [590, 310], 16)
+    check("attention_varlen", *operands, page_table=table, num_splits=2, chunk=300, causal=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", FP8])
 @pytest.mark.parametrize(("dim", "page_size"), [(64, 1), (80, 4), (128, 1), (128, 8), (256, 2)])
 @hopper
 def test_small_pages_of_fp8_keys(arch, rng, dtype, dim, page_size):

@@ -118,6 +118,11 @@ def test_chunks_and_pages_change_no_bit(arch, rng, shape, options):
     assert_chunking_changes_no_bit(rng, shape, 400, cuts, options)
 
 
+def test_chunks_change_no_bit_under_a_chunk_mask(arch, rng):
+    cuts = [[77, 300], [1, 399], [130, 271]]
+    assert_chunking_changes_no_bit(rng, Heads(), 400, cuts, {"chunk": 270})
+
+
 def test_chunks_change_no_bit_under_score_modifiers(arch, rng):
     options = {"softcap": 30.0, "alibi_slopes": slopes(rng, 2), "sinks": slopes(rng, 2)}
     assert_chunking_changes_no_bit(rng, Heads(2), 300, [[77], [299], [130]], options)

@@ -30,12 +30,14 @@ def test_wrong_lengths_and_page_numbers_are_clamped(arch, rng, page_size):
 
 
 @pytest.mark.parametrize("page_size", [16, 1, 3, 64, 128])
-def test_pages_before_the_window_may_be_freed(arch, rng, page_size):
+@pytest.mark.parametrize("options", [{"window": (60, 0)}, {"chunk": 67}], ids=str)
+def test_pages_before_the_window_or_the_chunk_may_be_freed(arch, rng, page_size, options):
+    """Either way, the first query's first key is 335."""
     (q, k, v, *starts), table = Heads().paged(rng, [5], [400], page_size)
     freed = (400 - 5 - 60) // page_size
     k[table[0, :freed]] = v[table[0, :freed]] = np.nan
     table[0, : freed // 2] = HUGE_PAGE
-    check("attention_varlen", q, k, v, *starts, page_table=table, window=(60, 0))
+    check("attention_varlen", q, k, v, *starts, page_table=table, **options)
 
 
 @pytest.mark.parametrize("page_size", [5, 64])

@@ -48,7 +48,9 @@ def plan_splits(queries, keys, heads=4, kv_heads=1, **options):
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 64])
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": (700, 2)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window": (700, 2)}, {"chunk": 900}], ids=str
+)
 def test_a_mixed_batch(arch, eager_splits, rng, page_size, options):
     operands, table = Heads(3).paged(rng, [1, 70, 0, 3, 1], [1500, 900, 40, 5, 0], page_size)
     extras = {"sinks": np.array([1, -np.inf, 3], np.float32), "v_scale": factors(rng, 5, 1)}

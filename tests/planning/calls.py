@@ -69,10 +69,14 @@ def forward_calls(draw, device):
         "causal": draw(st.booleans()),
         "align": one_of("bottom_right", "top_left"),
         "window": (draw(_sides), draw(_sides)),
+        "chunk": one_of(None, None, 1, 1000),
+        "dropout": 0.0,
+        "sm_margin": 0,
         "pack_gqa": one_of(None, True, False),
         "return_lse": draw(st.booleans()),
     }
     if kind == "batched":
+        options["mask_block"] = one_of(64, 128)
         maybe("seqused_q", (batch,), "int32")
         bias_shape = [one_of(1, size) for size in (batch, heads, queries, keys)]
         maybe("bias", bias_shape, one_of(out_dtype, "float32", "bool"))
@@ -88,5 +92,13 @@ def forward_calls(draw, device):
     maybe("out", (*outer, queries, heads, value_dim), out_dtype, is_written=True)
     maybe("lse", (*outer, heads, queries), "float32", is_written=True)
     scalars = draw(st.frozensets(st.sampled_from(OPERATIONS["attention"].scalars))) - given.keys()
+    scalars -= {"seed"}
+    if kv_dtype != FP8 and draw(st.booleans()):
+        maybe("key_ranges", (one_of(1, queries), 2), "int32")
+        if kind == "batched":
+            blocks = [-(-length // options["mask_block"]) for length in (queries, keys)]
+            maybe("block_mask", [one_of(1, size) for size in (batch, heads, *blocks)], "bool")
+        if draw(st.booleans()):
+            options["dropout"], scalars = 0.1, scalars | {"seed"}
     name = "attention" if kind == "batched" else "attention_varlen"
     return Call(name, given, options, scalars, device)

@@ -38,7 +38,9 @@ def check_plan(plan, call):
         assert step.kernel.shared_bytes <= call.device.shared_bytes
         for name, kind in step.kernel.parameters.items():
             value, place = step.arguments[name], f"{step.kernel.name}'s {name}"
-            if kind in _INTEGER_BITS:
+            if kind in _INTEGER_BITS and isinstance(value, Scalar):
+                assert value.name in call.scalars, place
+            elif kind in _INTEGER_BITS:
                 limit = 2 ** (_INTEGER_BITS[kind] - 1)
                 assert isinstance(value, int) and -limit <= value < limit, place
             elif kind == "f32":
