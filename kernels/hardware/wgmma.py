@@ -15,10 +15,20 @@ THREADS = 128
 
 
 class Product(Traced):
-    """One warpgroup's 64 x `columns` product A Bᵀ. `transposed` means that B is stored as Bᵀ."""
+    """One warpgroup's 64 x `columns` product A Bᵀ. `transposed` means that B is stored as Bᵀ.
+
+    With `parts`, that many instructions share the columns: one's operands must fit the registers
+    that the kernel is launched with.
+    """
 
     def __init__(
-        self, element: Any, columns: int, *, a_in_registers: bool = False, transposed: bool = False
+        self,
+        element: Any,
+        columns: int,
+        *,
+        a_in_registers: bool = False,
+        transposed: bool = False,
+        parts: int = 1,
     ) -> None:
         self._element, self._transposed = element, transposed
         sources = warpgroup.OperandSource
@@ -29,7 +39,7 @@ class Product(Traced):
             OperandMajorMode.MN if transposed else OperandMajorMode.K,
             Float32,
             (1, 1, 1),
-            (ROWS, columns),
+            (ROWS, columns // parts),
             sources.RMEM if a_in_registers else sources.SMEM,
         )
         self.result = cute.make_rmem_tensor(self._mma.partition_shape_C((ROWS, columns)), Float32)
@@ -50,13 +60,19 @@ class Product(Traced):
         layout = cute.make_layout((atom, cute.size(words) // 4))
         return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=self._element), layout)
 
-    def start(self, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean | bool = False) -> None:
-        """Issues result = A Bᵀ, or +=, without committing it. a and b are indexed [atom, k]."""
+    def start(
+        self, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean | bool = False, steps: int = 0
+    ) -> None:
+        """Issues result = A Bᵀ, or +=, without committing it. `steps` takes only the first k.
+
+        a and b are indexed [atom, k], or b [atom, part, k].
+        """
         atom = cute.make_mma_atom(self._mma.op)
         warpgroup.fence()
-        for k in range(cute.size(a, mode=[1])):
+        for k in range(steps or cute.size(a, mode=[1])):
             atom.set(warpgroup.Field.ACCUMULATE, accumulate if k == 0 else True)
-            a_step, b_step = (cute.append_ones(x[None, k], up_to_rank=2) for x in (a, b))
+            slices = a[None, k], b[None, k] if cute.rank(b) == 2 else b[None, None, k]
+            a_step, b_step = (cute.append_ones(x, up_to_rank=2) for x in slices)
             cute.gemm(atom, self.result, a_step, b_step, self.result)
 
     def _tiles(self, address: Int32, tile: SharedTile, stages: int, transposed: bool) -> Any:

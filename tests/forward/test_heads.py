@@ -1,8 +1,9 @@
 """Grouped queries and head dims."""
 
+import numpy as np
 import pytest
 
-from checking import check, normal
+from checking import Prepared, check, normal
 
 from .operands import Heads, slopes
 
@@ -36,7 +37,7 @@ def test_groups_of_packed_sequences(arch, rng, group, pack_gqa):
 )
 def test_head_dims(arch, rng, dim, value_dim):
     """A neighbouring head follows each row, so a read or write past its end shows."""
-    operands = Heads(2, 2, dim, value_dim).batched(rng, 21, 140)
+    operands = Heads(2, 2, dim, value_dim).batched(rng, 70, 140)
     result = check("attention", *operands, causal=True)
     copied = "copy" in [kernel.family for kernel in result.kernels]
     assert copied == bool(dim % 8 or value_dim % 8)
@@ -46,3 +47,42 @@ def test_head_dims(arch, rng, dim, value_dim):
 def test_the_widest_heads_fit_small_shared_memory(arch, rng):
     result = check("attention", *Heads(dim=256).batched(rng, 21, 70))
     assert max(kernel.shared_bytes for kernel in result.kernels) <= 99 * 1024
+
+
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(
+    ("queries", "group", "dim", "is_small"),
+    [
+        *[(1, 1, 24, True), (64, 1, 72, True), (16, 4, 192, True), (160, 1, 128, True)],
+        *[(65, 1, 128, False), (17, 4, 128, False), (160, 1, 192, False), (257, 1, 128, False)],
+    ],
+)
+def test_small_tiles_take_what_leaves_large_ones_empty(arch, rng, queries, group, dim, is_small):
+    operands = Heads(group, 1, dim).batched(rng, queries, 70)
+    [kernel] = check("attention", *operands, causal=True).kernels
+    assert (kernel.size("tile_rows") == 64) == is_small
+
+
+@pytest.mark.parametrize("dim", [24, 72])
+@pytest.mark.parametrize("page_size", [3, 64])
+def test_heads_narrower_than_their_boxes_in_pages(arch, rng, dim, page_size):
+    operands, table = Heads(2, 2, dim).paged(rng, [40, 9], [210, 9], page_size)
+    check("attention_varlen", *operands, page_table=table, causal=True, num_splits=1)
+
+
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(("dim", "queries"), [(72, 70), (120, 9), (248, 70)])
+def test_heads_that_start_inside_a_sector_ignore_their_neighbours(arch, rng, dim, queries):
+    q, k, v = Heads(4, 2, dim).batched(rng, queries, 70)
+    expected = check("attention", q, k, v, causal=True).out[:, :, 2:]
+    q[:, :, :2] = k[:, :, 0] = v[:, :, 0] = np.nan
+    call = Prepared("attention", q, k, v, causal=True)
+    assert call.plan._steps[0].arguments["odd_head_skew"] == 8
+    assert call.run().out[:, :, 2:].tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("num_splits", [None, 2])
+def test_splits_of_heads_that_start_inside_a_sector(arch, eager_splits, rng, num_splits):
+    operands, table = Heads(2, 2, 104).paged(rng, [40, 3], [1100, 9], 64)
+    result = check("attention_varlen", *operands, page_table=table, num_splits=num_splits)
+    assert result.kernels[-1].family.endswith("combine")

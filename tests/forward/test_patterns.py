@@ -97,13 +97,17 @@ def test_every_option_at_once(arch, rng, bias_dtype):
 
 
 @pytest.mark.parametrize("side", [64, 128])
-def test_hidden_blocks_are_not_loaded(arch, rng, side):
-    """The gaps are longer than the 32 blocks that a warp searches at once."""
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_hidden_blocks_are_not_loaded(arch, rng, side, softcap):
+    """The gaps are longer than the 32 blocks that a warp searches at once.
+
+    With a softcap, Hopper's blocks have 128 keys whatever the mask's have.
+    """
     blocks = 9000 // side
     q, k, v = Heads().batched(rng, 20, blocks * side)
     mask = np.isin(np.arange(blocks), (0, 3, 6, 7, blocks - 2))
     hidden = ~np.repeat(mask, side)
-    options = {"block_mask": mask, "mask_block": side}
+    options = {"block_mask": mask, "mask_block": side, "softcap": softcap}
     dirty = [np.where(hidden[:, None, None], np.nan, x).astype(x.dtype) for x in (k, v)]
     judge(Prepared("attention", q, *dirty, **options).run(), "attention", q, k, v, **options)
 
@@ -133,6 +137,15 @@ def test_tiles_are_ordered_when_they_do_not_all_run_at_once(arch, rng):
     with _driver.override(multiprocessors=2):
         plan = check("attention", *Heads(2, 2).batched(rng, 500, 400, 2), block_mask=mask).plan
     assert [name.split("-")[0] for name in plan.kernels[:2]] == ["work_order"] * 2
+
+
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("side", [64, 128])
+def test_a_tile_is_a_block_of_the_mask(arch, rng, dim, side):
+    options = {"block_mask": random_blocks(rng, 1, 1, 256, 256, side), "mask_block": side}
+    [kernel] = check("attention", *Heads(dim=dim).batched(rng, 256, 256), **options).kernels
+    assert (kernel.size("tile_rows"), kernel.size("tile_keys")) == (side, side)
 
 
 def test_a_long_tile_starts_early_and_the_others_keep_their_order(arch, rng):

@@ -45,7 +45,7 @@ def test_every_valid_call_gets_a_lawful_plan(device, data):
     plan = plan_of(call)
     check_plan(plan, call)
     buffers = dict.fromkeys([*call.arrays, *plan.results, WORKSPACE], 0)
-    assert encode(plan, buffers, dict.fromkeys(call.scalars, 0))
+    assert encode(plan, buffers, dict.fromkeys(call.scalars, 0), {"seed": "uint64"})
     check_nothing_is_ignored(plan, call)
     check_results_fit_their_scratch(plan, call)
     check_workspace_is_linear(plan, call)
@@ -53,7 +53,10 @@ def test_every_valid_call_gets_a_lawful_plan(device, data):
 
 def check_nothing_is_ignored(plan, call):
     has_rows = 0 not in call.arrays["q"].shape
-    assert len(forward_launches(plan)) == has_rows
+    if any(each.kernel.family == "decode" for each in launches(plan)):
+        assert "page_table" in call.arrays and len(forward_launches(plan)) <= 1
+    else:
+        assert len(forward_launches(plan)) == has_rows
     has_sequences = call.function == "attention" or call.arrays["cu_seqlens_q"].shape != (1,)
     if has_sequences and all(0 not in spec.shape for spec in call.arrays.values()):
         assert names_read(plan) >= {*call.arrays, *call.scalars, *plan.results}
@@ -159,6 +162,7 @@ def test_staged_rows_outside_every_sequence_lie_in_the_workspace(device):
     arrays = {**dict.fromkeys("qkv", rows), "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     options = {"causal": False, "align": "bottom_right", "window": (None, None)}
     options |= {"pack_gqa": None, "return_lse": False, "num_splits": None}
+    options |= {"chunk": None, "dropout": 0.0}
     call = Call(
         "attention_varlen",
         arrays | {"v": rows._replace(shape=(90, 1, 8))},
@@ -167,3 +171,9 @@ def test_staged_rows_outside_every_sequence_lie_in_the_workspace(device):
         device,
     )
     check_plan(plan_of(call), call)
+
+
+def test_a_margin_stays_free_of_short_sequences_too():
+    q = shaped(500, 16, 8, 64)
+    [step] = explain(attention, q, q, q, sm_margin=12, device="sm_90")._steps
+    assert step.grid == (120, 1, 1)

@@ -65,12 +65,16 @@ def lane_tokens(config: Config) -> list[Int32]:
     return [first + cute.arch.lane_idx() for first in range(0, config.tile_rows, 32)]
 
 
-def kept_columns(p: Parameters, tile: Tile, halves: Int32, token: Int32, head: Int32) -> Span:
-    """The columns of a block that `block_mask` leaves a row. Both count from the tile's first."""
+def line_of(p: Parameters, tile: Tile, token: Int32, head: Int32) -> Int32:
+    """A row's line, given its token and its head within the tile."""
     row = mask_index(p, tile.token + token) - mask_index(p, tile.token)
     row = select(p.block_mask_row_stride != 0, row, 0)
-    line = select(p.block_mask_head_stride != 0, row * tile.heads + head, row)
-    own = halves >> (2 * line & 31)
+    return select(p.block_mask_head_stride != 0, row * tile.heads + head, row) & 15
+
+
+def kept_columns(halves: Int32, line: Int32) -> Span:
+    """The columns of a block that `block_mask` leaves a line."""
+    own = halves >> 2 * line
     first = select((own & 1) != 0, Int32(0), _HALF)
     return Span(first, select((own & 2) != 0, Int32(UNBOUNDED), _HALF))
 

@@ -11,11 +11,13 @@ from ...hardware.shared_memory import Arena, Buffer, SharedTile
 
 SHARED_LIMIT = 227 * 1024
 CONVERTER_WARPS = 2
+# A producer's and a consumer's, by tile_rows and min_blocks.
+REGISTERS = {(64, 2): (40, 216), (64, 3): (40, 120), (128, 1): (40, 232), (192, 1): (32, 160)}
 _MOST_LOADED_STAGES = 4
 # The scheduler can be two tiles ahead of the consumers and writing a third.
 RECORD_SLOTS = 4
 RECORD_BYTES = 96
-LIST_SLOTS, ENTRY_BYTES = 8, 8  # of the list of visible blocks
+ENTRY_BYTES = 8  # in the list of visible blocks
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,18 @@ class Config:
     early_keys: int = 16  # 16-bit: exponentiated while the previous block's PV still runs
     patterns: bool = False  # key_ranges and block_mask
     dropout: bool = False
+    min_blocks: int = 1  # thread blocks on each multiprocessor
 
     def __post_init__(self) -> None:
         rules = {
-            "tile_rows must be 128 or 192": self.tile_rows in (128, 192),
+            "tile_rows must be 128 or 192, or else 64 with min_blocks of 2 or 3": (
+                (self.tile_rows, self.min_blocks) in REGISTERS
+            ),
             "tile_keys must be a multiple of 16, and of 32 with FP8, up to 256": (
                 0 < self.tile_keys <= 256 and self.tile_keys % (32 if self.converts else 16) == 0
             ),
-            "head_dim and value_dim must be multiples of 32, and of 64 with FP8, up to 256": all(
-                0 < dim <= 256 and dim % (64 if self.converts else 32) == 0
+            "head_dim and value_dim must be multiples of 16, and of 64 with FP8, up to 256": all(
+                0 < dim <= 256 and dim % (64 if self.converts else 16) == 0
                 for dim in (self.head_dim, self.value_dim)
             ),
             "early_keys must be a multiple of 4, from 4 to tile_keys": (
@@ -56,7 +61,6 @@ class Config:
                 not (self.patterns or self.dropout)
                 or (self.tile_keys in (64, 128) and not self.converts)
             ),
-            "patterns need under 8 stages": not self.patterns or self.stages < LIST_SLOTS,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -74,7 +78,15 @@ class Config:
     @property
     def takes_shares(self) -> bool:
         """Whether it can divide a serving batch with no table."""
-        return not (self.patterns or self.dropout)
+        return not (self.patterns or self.dropout) and self.min_blocks == 1
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.pingpong and self.consumers > 1
+
+    def stored(self, dim: int) -> int:
+        """A row's columns in shared memory. TMA is too slow with boxes of 16 columns."""
+        return dim if dim % 32 == 0 else -(-dim // 64) * 64
 
     @property
     def loaded_bytes(self) -> int:
@@ -114,9 +126,9 @@ class SharedStorage(Arena):
         tma, converters = Side(1, Proxy.ASYNC), Side(CONVERTER_WARPS, Proxy.GENERIC)
         products, loads = Side(warps, Proxy.ASYNC), Side(warps, Proxy.GENERIC)
 
-        q_tile = SharedTile(config.tile_rows, config.head_dim * element)
-        k_tile = SharedTile(keys, config.head_dim * element)
-        v_tile = SharedTile(keys, config.value_dim * element)
+        q_tile = SharedTile(config.tile_rows, config.stored(config.head_dim) * element)
+        k_tile = SharedTile(keys, config.stored(config.head_dim) * element)
+        v_tile = SharedTile(keys, config.stored(config.value_dim) * element)
         if config.is_fp8:  # FP8 products need V with its keys innermost
             v_tile = SharedTile(config.value_dim, keys)
         wanted = {
@@ -141,8 +153,9 @@ class SharedStorage(Arena):
         self._scratch = self._take(warps * self.store_chunks * 128)
         self.records = self._take(RECORD_SLOTS * RECORD_BYTES)
         if config.patterns:
-            self.entries = self._take(LIST_SLOTS * ENTRY_BYTES)
-            self.entry_pipeline = self._pipeline(LIST_SLOTS, *[Side(1, Proxy.GENERIC)] * 2)
+            slots = 4 << (config.stages - 1).bit_length()  # at least four for each stage
+            self.entries = self._take(slots * ENTRY_BYTES)
+            self.entry_pipeline = self._pipeline(slots, *[Side(1, Proxy.GENERIC)] * 2)
         # Nothing releases a record: waiting for Q's buffer keeps the scheduler from overtaking.
         self.record_pipeline = self._pipeline(RECORD_SLOTS, *[Side(1, Proxy.GENERIC)] * 2)
         # The loader, or else the lister, releases this near the end of a tile.

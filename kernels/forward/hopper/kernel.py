@@ -33,7 +33,7 @@ from ...hardware.formats import ELEMENT_BYTES, ELEMENT_TYPES, unpack_pair
 from ...hardware.fragments import THREAD_ROWS, by_rows, pack_as_operand, scale_rows
 from ...hardware.warp import uniform
 from .block_list import follow_list, list_blocks
-from .config import Config, SharedStorage
+from .config import REGISTERS, Config, SharedStorage
 from .converter import convert_blocks
 from .gather import GATHERED, gather_block, gather_blocks
 from .loader import load_blocks, load_listed_block
@@ -47,7 +47,6 @@ from .tile import Tile, await_tile, read_tile
 from .tile_scheduler import schedule_tiles
 from .walks import ListWalk, RunWalk
 
-_REGISTERS = {2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's, by consumers
 _PINGPONG_BARRIER, _OWN_BARRIER = 1, 4  # named barriers, plus the consumer's index
 # Where shared memory starts outside a cluster. As a constant, it folds into every address.
 _SHARED_BASE = 1024
@@ -76,6 +75,8 @@ def declare(config: Config) -> Declaration:
         **SPLITS,
         **GATHERED,
     }
+    if not config.converts:
+        parameters["odd_head_skew"] = "i32"  # 0 or 8; see skew_of
     if config.takes_shares:  # With no partitions, none of these is read.
         parameters |= {**ALIGNED_SHARES, **ENTRIES, "skipped_tokens": "i32", "most_keys": "i32"}
     if config.modifiers:
@@ -95,6 +96,7 @@ def declare(config: Config) -> Declaration:
         parameters=parameters,
         threads=(1 + config.consumers) * wgmma.THREADS,
         shared_bytes=shared.size,
+        min_blocks=config.min_blocks,
         waits_for_predecessor=True,
         facts={
             "q_span": shared.q.tile.span,
@@ -128,7 +130,7 @@ def run(config: Constexpr, p: Parameters) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
 
-    producer_registers, consumer_registers = _REGISTERS[config.consumers]
+    producer_registers, consumer_registers = REGISTERS[config.tile_rows, config.min_blocks]
     if warp < 4:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == 0:
@@ -167,6 +169,12 @@ def _gather_both(
         gather_block(config, p, shared, name, iteration, tile, key)
 
 
+def _value_product(config: Config, columns: int) -> wgmma.Product:
+    parts = 2 if config.min_blocks > 1 and columns > 128 else 1
+    weight = ELEMENT_TYPES[config.product_dtype]
+    return wgmma.Product(weight, columns, a_in_registers=True, transposed=True, parts=parts)
+
+
 class Consumer(Traced):
     """`number` counts the thread block's tiles, and `iteration` the blocks of keys of them all."""
 
@@ -185,8 +193,11 @@ class Consumer(Traced):
         if config.is_fp8:
             self.pv = PromotedProduct(element, config.value_dim)
         else:
-            self.pv = wgmma.Product(element, config.value_dim, a_in_registers=True, transposed=True)
-        self.v = self.pv.shared_b(shared.v.address, shared.v.tile, config.stages)
+            self.pv = _value_product(config, config.value_dim)
+        # A narrower product takes the first columns of the stored ones, by the same descriptors.
+        stored = config.stored(config.value_dim)
+        whole = self.pv if stored == config.value_dim else _value_product(config, stored)
+        self.v = whole.shared_b(shared.v.address, shared.v.tile, config.stages)
         words = config.tile_keys * ELEMENT_BYTES[config.dtype] // 8
         self.weights = cute.make_rmem_tensor(words, Int32)
 
@@ -239,7 +250,7 @@ class Consumer(Traced):
             if const_expr(not config.is_fp8):
                 wgmma.wait(1)
             shared.v.pipeline.release(iteration)
-            store_output(config, p, shared, self.rows.warp, tile.slot_stride > 0, finished, output)
+            store_output(config, p, shared, self.rows.warp, tile, finished, output)
             if const_expr(config.is_fp8):
                 blocks = self.start_tile(number + 1, iteration + 1)
             wgmma.wait(0)
@@ -325,7 +336,11 @@ class Consumer(Traced):
 
     def enter_tile(self, number: Int32) -> TileState:
         config, p, rows, tile = self.config, self.p, self.rows, read_tile(self.shared, number)
-        walk = ListWalk(p, self.shared, rows) if config.patterns else RunWalk(config, p, rows, tile)
+        walk = (
+            ListWalk(p, self.shared, rows, number)
+            if config.patterns
+            else RunWalk(config, p, rows, tile)
+        )
         scale, drops = tile.scale, []
         if config.modifiers:
             read_slopes(p, tile, rows, self.slopes)
@@ -384,16 +399,17 @@ class Consumer(Traced):
 
     def mask_scores(self, state: TileState, iteration: Int32, mark: Int32) -> None:
         tile = read_tile(self.shared, state.number)
-        for r in THREAD_ROWS:
-            keep_columns(by_rows(self.qk.result), r, state.walk.columns(tile, mark, iteration, r))
+        for r, columns in enumerate(state.walk.columns(tile, mark, iteration)):
+            keep_columns(by_rows(self.qk.result), r, columns)
 
     def start_scores(self, number: Int32, iteration: Int32) -> None:
         q = self.q[None, self.group, None, self.shared.q.pipeline.slot(number)]
-        self.qk.start(q, self.k[None, 0, None, self.shared.k.pipeline.slot(iteration)])
+        k = self.k[None, 0, None, self.shared.k.pipeline.slot(iteration)]
+        self.qk.start(q, k, steps=self.config.head_dim * ELEMENT_BYTES[self.config.dtype] // 32)
         wgmma.commit()
 
     def start_output(self, iteration: Int32) -> None:
-        v = self.v[None, 0, None, self.shared.v.pipeline.slot(iteration)]
+        v = self.v[None, None, None, self.shared.v.pipeline.slot(iteration)]
         self.pv.start(self.pv.register_a(self.weights), v, accumulate=True)
         wgmma.commit()
 
@@ -432,11 +448,11 @@ class Consumer(Traced):
             row.drop(self.p, state.walk.key(mark), by_rows(weights), r)
 
     def pingpong_wait(self) -> None:
-        if self.config.pingpong:
+        if self.config.takes_turns:
             own = _PINGPONG_BARRIER + self.group
             cute.arch.barrier(barrier_id=own, number_of_threads=2 * wgmma.THREADS)
 
     def pingpong_signal(self) -> None:
-        if self.config.pingpong:
+        if self.config.takes_turns:
             following = _PINGPONG_BARRIER + (self.group + 1) % self.config.consumers
             cute.arch.barrier_arrive(barrier_id=following, number_of_threads=2 * wgmma.THREADS)

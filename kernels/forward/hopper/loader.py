@@ -15,7 +15,7 @@ from .block_list import release_entry
 from .config import Config, SharedStorage
 from .gather import gather_block, publish_gathered
 from .modifiers import load_bias
-from .tile import Tile, await_tile, read_tile
+from .tile import Tile, await_tile, read_tile, skew_of
 
 _LOOKAHEAD_BLOCKS = 3  # the time that choosing the next tile and loading its queries may take
 
@@ -136,5 +136,6 @@ def _load_run(
 ) -> None:
     layout = buffer.tile
     columns = layout.span // config.loaded_bytes
+    skew = skew_of(config, p, run.head)
     for box in range(layout.boxes):
-        load_rows(p, name, box * columns, run, target + box * layout.box_bytes, barrier)
+        load_rows(p, name, box * columns - skew, run, target + box * layout.box_bytes, barrier)

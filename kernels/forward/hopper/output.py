@@ -16,7 +16,7 @@ from ...hardware.fragments import THREAD_ROWS, by_rows, column_offset, first_col
 from ...hardware.ptx import select
 from .config import Config, SharedStorage
 from .rows import Rows
-from .tile import Tile
+from .tile import Tile, skew_of
 
 
 class FinishedRow(NamedTuple):
@@ -58,7 +58,7 @@ def store_output(
     p: Parameters,
     shared: SharedStorage,
     warp: Int32,
-    is_split: Boolean,
+    tile: Tile,
     finished: tuple[FinishedRow, FinishedRow],
     output: cute.Tensor,
 ) -> None:
@@ -67,10 +67,11 @@ def store_output(
         rows[r, None].store(rows[r, None].load() * finished[r].factor)
     if cute.arch.vote_any_sync(_is_blank(finished[0]) | _is_blank(finished[1])):
         _clear_blank_rows(finished, rows)
-    if ~is_split:
-        _store_rounded(config, p, shared, warp, finished, rows)
+    skew = skew_of(config, p, tile.kv_head)
+    if tile.slot_stride <= 0:
+        _store_rounded(config, p, shared, warp, finished, rows, skew)
     else:
-        _store_partial(p, finished, rows)
+        _store_partial(p, finished, rows, skew)
 
 
 def _is_blank(row: FinishedRow) -> Boolean:
@@ -90,6 +91,7 @@ def _store_rounded(
     warp: Int32,
     finished: tuple[FinishedRow, ...],
     rows: cute.Tensor,
+    skew: Int32 | int,
 ) -> None:
     """A trip through the warp's scratch turns a lane's scattered pairs into one run of a row."""
     chunks, lane = shared.store_chunks, cute.arch.lane_idx()
@@ -101,26 +103,32 @@ def _store_rounded(
 
     own_byte = (lane & 3) * (chunks * 4)
     write, read = place(lane & 7, ((lane >> 3) & (chunks - 1)) * 16), place(lane >> 2, own_byte)
+    out_byte = own_byte - 2 * skew
     for r in THREAD_ROWS:
         pairs = range(0, row_length(rows), 2)
         words = [pack_result(config.out_dtype, rows[r, i], rows[r, i + 1]) for i in pairs]
+        words += words[: -len(words) % chunks]  # These lie past out_dim, and are not stored.
         runs = []
         for first in range(0, len(words), chunks):
             memory.store_matrices(write, words[first : first + chunks])
             cute.arch.sync_warp()
             runs.append(memory.load_vector(read, Int32, chunks))
             cute.arch.sync_warp()
-        address = finished[r].address + Int64(own_byte)
-        room = Int32(select_(finished[r].is_stored, p.out_dim * 2 - own_byte, 0))
+        address = finished[r].address + Int64(out_byte)
+        room = Int32(select_(finished[r].is_stored, p.out_dim * 2 - out_byte, 0))
         for index, run in enumerate(runs):
             byte = index * chunks * 16
-            memory.store(address + byte, *run, where=room > byte)
+            is_inside = room > byte if index else (room > 0) & (out_byte >= 0)
+            memory.store(address + byte, *run, where=is_inside)
 
 
-def _store_partial(p: Parameters, finished: tuple[FinishedRow, ...], rows: cute.Tensor) -> None:
+def _store_partial(
+    p: Parameters, finished: tuple[FinishedRow, ...], rows: cute.Tensor, skew: Int32 | int
+) -> None:
     for r in THREAD_ROWS:
-        address = finished[r].address + Int64(first_column() * 4)
-        room = Int32(select_(finished[r].is_stored, p.out_dim, 0))
+        address = finished[r].address + Int64((first_column() - skew) * 4)
+        room = Int32(select_(finished[r].is_stored, p.out_dim + skew, 0))
         for i in range(0, row_length(rows), 2):
             column = column_offset(i)
-            memory.store(address + column * 4, rows[r, i], rows[r, i + 1], where=room > column)
+            is_inside = room > column if i else (room > 0) & (skew == 0)
+            memory.store(address + column * 4, rows[r, i], rows[r, i + 1], where=is_inside)

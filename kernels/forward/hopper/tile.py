@@ -4,9 +4,11 @@ from typing import Any, NamedTuple, get_type_hints
 
 from cutlass import Float32, Int32
 
+from aot_build.declaration import Parameters
+
 from ...hardware import memory
 from ...hardware.warp import first_lane, uniform
-from .config import RECORD_BYTES, SharedStorage
+from .config import RECORD_BYTES, Config, SharedStorage
 
 
 class Tile(NamedTuple):
@@ -36,6 +38,15 @@ class Tile(NamedTuple):
 
 
 _KINDS = get_type_hints(Tile)
+
+
+def skew_of(config: Config, p: Parameters, kv_head: Int32) -> Int32 | int:
+    """The columns of zeros before the first of Q, K, V and the output.
+
+    TMA takes up to twice as long over a box that starts inside a 32-byte sector, as those of every
+    other head do at head dims such as 72. So they start at column -8, which it fills with zeros.
+    """
+    return 0 if config.converts else (kv_head & 1) * p.odd_head_skew
 
 
 def _address(shared: SharedStorage, number: Int32) -> Int32:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
@@ -26,10 +26,13 @@ from ...common.tile_scheduler import (
 from ...hardware import ptx, tma
 from ...hardware.formats import ELEMENT_BYTES
 from ...hardware.ptx import select
+from ...hardware.shared_memory import SharedTile
 from ...hardware.warp import first_lane
 from .block_list import lane_tokens
 from .config import Config, SharedStorage
-from .tile import Tile, publish_tile
+from .tile import Tile, publish_tile, skew_of
+
+_Corners: TypeAlias = list[tuple[Int32 | int, ...]]
 
 
 class _Part(NamedTuple):
@@ -201,12 +204,9 @@ def _load_queries(
 ) -> None:
     """Rows of other sequences and groups come along; they affect only rows that are not stored."""
     layout = shared.q.tile
-    columns = layout.span // ELEMENT_BYTES[config.dtype]
-    corners = _query_corners(tile, layout.boxes, columns)
+    corners = _query_corners(config, p, tile, layout)
     if const_expr(config.query_stages == 1):
-        with cute.arch.elect_one():
-            for corner in corners:
-                tma.prefetch_box(p.q_map, corner)
+        _prefetch_queries(config, p, tile, corners)
     barrier = shared.q.pipeline.expect(number, p.tile_tokens * p.tile_heads * layout.row_bytes)
     with cute.arch.elect_one():
         for box, corner in enumerate(corners):
@@ -214,5 +214,16 @@ def _load_queries(
             tma.load_box(p.q_map, corner, target, barrier)
 
 
-def _query_corners(tile: Tile, boxes: int, columns: int) -> list[tuple[Int32 | int, ...]]:
-    return [(box * columns, tile.first_head, tile.first_row, tile.batch) for box in range(boxes)]
+@cute.jit
+def _prefetch_queries(config: Constexpr, p: Parameters, tile: Tile, corners: _Corners) -> None:
+    """Where memory bounds the call, as with up to 256 keys, this cost large tiles 5% on an H100."""
+    if (tile.blocks > 256 // config.tile_keys) | (config.min_blocks > 1):
+        with cute.arch.elect_one():
+            for corner in corners:
+                tma.prefetch_box(p.q_map, corner)
+
+
+def _query_corners(config: Config, p: Parameters, tile: Tile, layout: SharedTile) -> _Corners:
+    columns, skew = layout.span // ELEMENT_BYTES[config.dtype], skew_of(config, p, tile.kv_head)
+    place = tile.first_head, tile.first_row, tile.batch
+    return [(box * columns - skew, *place) for box in range(layout.boxes)]

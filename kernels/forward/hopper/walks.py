@@ -4,16 +4,27 @@ A walk stands on a block by a mark: one word, from which it knows the block's fi
 needs a mask, and whether it is the last to take.
 """
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, cute
 
 from aot_build.declaration import Parameters, Traced
 
 from ...common.mask import KeyBlocks, Mask, Span
+from ...hardware.fragments import THREAD_ROWS
 from ...hardware.warp import uniform
 from . import block_list
 from .config import Config, SharedStorage
 from .rows import Rows
-from .tile import Tile
+from .tile import Tile, read_tile
+
+
+@cute.jit
+def _keys_of_both(p: Parameters, one: Int32, other: Int32, key_end: Int32) -> tuple[Span, Span]:
+    """For two positions. Without the branch, chunks would add up to 4% to every short tile."""
+    window = Mask(left=p.window_left, right=p.window_right)
+    spans = window.keys_of(one, key_end), window.keys_of(other, key_end)
+    if p.chunk_multiplier != 0:
+        spans = Mask.of(p).keys_of(one, key_end), Mask.of(p).keys_of(other, key_end)
+    return spans
 
 
 class RunWalk(Traced):
@@ -22,7 +33,7 @@ class RunWalk(Traced):
     def __init__(self, config: Config, p: Parameters, rows: Rows, tile: Tile) -> None:
         self._p, self._rows = p, rows
         first, last = tile.position + rows.first_token, tile.position + rows.last_token
-        clear_first, clear_end = Mask.of(p).keys_of_all(first, last, tile.key_end)
+        (_, clear_end), (clear_first, _) = _keys_of_both(p, first, last, tile.key_end)
         # This warp needs no mask on a block that starts from the first of these to the last.
         self._clear_last = uniform(clear_end) - config.tile_keys
         self._blocks = KeyBlocks(uniform(tile.first_key), config.tile_keys)
@@ -46,17 +57,19 @@ class RunWalk(Traced):
     def needs_mask(self, mark: Int32) -> Boolean:
         return (mark < self._clear_first) | (mark > self._clear_last)
 
-    def columns(self, tile: Tile, mark: Int32, iteration: Int32, r: int) -> Span:
-        """The columns of the block that one of the thread's rows sees."""
-        position = tile.position + self._rows.token(r)
-        return Mask.of(self._p).keys_of(position, tile.key_end).shifted(-mark)
+    def columns(self, tile: Tile, mark: Int32, iteration: Int32) -> list[Span]:
+        """The columns of the block that each of the thread's rows sees."""
+        positions = (tile.position + self._rows.token(r) for r in THREAD_ROWS)
+        return [own.shifted(-mark) for own in _keys_of_both(self._p, *positions, tile.key_end)]
 
 
 class ListWalk(Traced):
     """Takes the blocks that block_list.py lists. An entry may be read once its keys have landed."""
 
-    def __init__(self, p: Parameters, shared: SharedStorage, rows: Rows) -> None:
-        self._p, self._shared, self._rows = p, shared, rows
+    def __init__(self, p: Parameters, shared: SharedStorage, rows: Rows, number: Int32) -> None:
+        self._p, self._shared, self._rows, self._number = p, shared, rows, number
+        self._held = cute.make_rmem_tensor((3, 2), Int32)  # each row's keys, and its line
+        self._held.fill(-1)
 
     def start(self, blocks: Int32, iteration: Int32) -> Int32:
         return uniform(block_list.read_entry(self._shared, iteration).mark)
@@ -70,9 +83,21 @@ class ListWalk(Traced):
     key = staticmethod(block_list.key_of)
     needs_mask = staticmethod(block_list.needs_mask)
 
-    def columns(self, tile: Tile, mark: Int32, iteration: Int32, r: int) -> Span:
-        """The range is read again, from L1: the main loop has no registers to keep it in."""
-        p, token, head = self._p, self._rows.token(r), self._rows.head(r)
-        halves = block_list.read_entry(self._shared, iteration).halves
-        columns = block_list.keys_of_token(p, tile, token).shifted(-self.key(mark))
-        return columns.within(block_list.kept_columns(p, tile, halves, token, head))
+    def columns(self, tile: Tile, mark: Int32, iteration: Int32) -> list[Span]:
+        self._look_up_rows()
+        halves, held = block_list.read_entry(self._shared, iteration).halves, self._held
+        spans = (Span(held[0, r], held[1, r]).shifted(-self.key(mark)) for r in THREAD_ROWS)
+        kept = (block_list.kept_columns(halves, held[2, r]) for r in THREAD_ROWS)
+        return list(map(Span.within, spans, kept))
+
+    @cute.jit
+    def _look_up_rows(self) -> None:
+        """It waits for the tile's first masked block, since many tiles have none."""
+        if self._held[0, 0] < 0:
+            self._hold_row(0)
+            self._hold_row(1)
+
+    def _hold_row(self, r: int) -> None:
+        p, tile, token = self._p, read_tile(self._shared, self._number), self._rows.token(r)
+        self._held[0, r], self._held[1, r] = block_list.keys_of_token(p, tile, token)
+        self._held[2, r] = block_list.line_of(p, tile, token, self._rows.head(r))

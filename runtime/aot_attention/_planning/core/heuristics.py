@@ -20,6 +20,13 @@ class Heuristics:
     # A longer tail is better balanced, but has all its heads live at once. If they overflow L2,
     # that was measured to lose up to this much of a round.
     uncached_tail_cost: float = 0.25
+    # A score's softmax takes as long as this many columns of the head dims: with it, kernels of 32,
+    # 64 and 80 columns keep their measured proportions.
+    softmax_columns: int = 256
+    # The time of a full tile of 64 rows over its share of a larger one's, with many keys: at head
+    # dim 128, and at 64, where three thread blocks share a multiprocessor.
+    small_tile_cost: float = 1.3
+    narrow_small_tile_cost: float = 1.1
 
     # TMA loads pages that give boxes of at least this many rows. Smaller ones are gathered. At head
     # dim 128 the two are level at 32, or 8 with FP8, and TMA takes 26% longer at 16.

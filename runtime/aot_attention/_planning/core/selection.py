@@ -42,26 +42,27 @@ class Need(NamedTuple):
 
 def candidates_for(device: Device, problem: Problem, *families: str) -> Sequence[Kernel]:
     """The variants of these families that serve an attention problem equally well."""
-    settings = (("dtype", problem.q.dtype),)
-    dims = (("head_dim", problem.q.shape[3]), ("value_dim", problem.v.shape[3]))
-    need = Need(families, settings, dims, _features_of(problem))
+    need = _need_of(problem, families)
     if problem.is_invariant:
         # A token's bits depend on where the blocks of keys begin, and must not depend on paging.
         unpaged = need._replace(features=_features_of(problem._replace(page_table=None)))
         tile_keys = candidates(device, unpaged)[0].size("tile_keys")
-        need = need._replace(settings=(*settings, ("tile_keys", tile_keys)))
+        need = need._replace(settings=(*need.settings, ("tile_keys", tile_keys)))
     return candidates(device, need)
 
 
-@lru_cache(maxsize=4096)
+def any_with(device: Device, problem: Problem, family: str, **settings: Setting) -> Kernel | None:
+    """The first candidate among the variants with these settings, if the build has one."""
+    need = _need_of(problem, (family,))
+    need = need._replace(settings=(*need.settings, *settings.items()))
+    return next(iter(_closest(device, need)), None)
+
+
 def candidates(device: Device, need: Need) -> Sequence[Kernel]:
     """The variants that meet the need with least to spare, in the manifest's order."""
-    built = [k for family in need.families for k in device.catalog.family(family, device.arch)]
-    able = [kernel for kernel in built if not _shortfalls(device, need, kernel)]
-    if not able:
-        raise Unsupported(_refusal(device, need, built))
-    least = min(_spare(need, kernel) for kernel in able)
-    return tuple(kernel for kernel in able if _spare(need, kernel) == least)
+    if not (kernels := _closest(device, need)):
+        raise Unsupported(_refusal(device, need, _built(device, need)))
+    return kernels
 
 
 def cheapest(kernels: Sequence[Kernel], load: Callable[[Kernel], Load] | None) -> Kernel:
@@ -70,6 +71,22 @@ def cheapest(kernels: Sequence[Kernel], load: Callable[[Kernel], Load] | None) -
         return kernels[0]
     tuned = (kernel for kernel in kernels if kernel.costs)
     return min(tuned, key=lambda kernel: load(kernel).nanoseconds(kernel.costs))
+
+
+def _need_of(problem: Problem, families: tuple[str, ...]) -> Need:
+    dims = (("head_dim", problem.q.shape[3]), ("value_dim", problem.v.shape[3]))
+    return Need(families, (("dtype", problem.q.dtype),), dims, _features_of(problem))
+
+
+def _built(device: Device, need: Need) -> list[Kernel]:
+    return [k for family in need.families for k in device.catalog.family(family, device.arch)]
+
+
+@lru_cache(maxsize=4096)
+def _closest(device: Device, need: Need) -> Sequence[Kernel]:
+    able = [kernel for kernel in _built(device, need) if not _shortfalls(device, need, kernel)]
+    least = min((_spare(need, kernel) for kernel in able), default=None)
+    return tuple(kernel for kernel in able if _spare(need, kernel) == least)
 
 
 def _features_of(problem: Problem) -> tuple[str, ...]:

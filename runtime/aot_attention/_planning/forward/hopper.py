@@ -22,9 +22,10 @@ from ..core.tensor_maps import rows_map, tile_map
 from ..core.tiling import Tiling
 from ..core.view import VECTOR_BYTES, View
 from .order import plan_order
-from .splits import planned_tiles
+from .splits import count_resident, planned_tiles
 
 _DROPOUT_PATCH = 64  # keys that share a hash (kernels/common/dropout.py)
+_SKEW = 8  # columns: half a sector (skew_of in kernels/forward/hopper/tile.py)
 
 
 def plan_hopper(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> None:
@@ -39,7 +40,7 @@ def _launch(
     items = tiling.most_tiles * tiling.head_sets
     if items >= UNBOUNDED:
         raise Unsupported(f"the call has {items} tiles; divide it into calls of under 2^30")
-    grid = min(items, builder.device.multiprocessors)
+    grid = min(items, count_resident(builder, kernel))
     arguments = {
         "q_map": tile_map(problem.q, tiling, kernel.size("q_span")),
         **_key_arguments(builder, problem, kernel, bias),
@@ -84,6 +85,7 @@ def _key_arguments(
     arguments: dict[str, Argument] = {
         "box_rows": box_rows,
         "key_alignment": alignment,
+        "odd_head_skew": _SKEW if box_rows and _gains_by_skew(problem, kernel) else 0,
         "key_width": problem.k.shape[3],
         "value_width": problem.v.shape[3],
     }
@@ -95,6 +97,19 @@ def _key_arguments(
         else:
             arguments |= dict.fromkeys((f"{name}_map", f"{name}_row_step", f"{name}_head_step"), 0)
     return arguments
+
+
+def _gains_by_skew(problem: Problem, kernel: Kernel) -> bool:
+    """Whether odd heads start inside a sector, and the kernel has columns to spare for the skew.
+
+    It regroups the terms of a score, so a call whose bits must ignore the page size has none.
+    """
+    widths = (problem.q.shape[3], "head_dim"), (problem.out.shape[3], "value_dim")
+    return (
+        not problem.is_invariant
+        and all(width + _SKEW <= kernel.size(name) for width, name in widths)
+        and all(view.strides[2] % (2 * _SKEW) == _SKEW for view in (problem.k, problem.v))
+    )
 
 
 def _box_rows(problem: Problem, tile_keys: int) -> int:

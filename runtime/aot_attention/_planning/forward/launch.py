@@ -5,13 +5,14 @@ from ..._plan import Load
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.load import busiest, mean_steps
 from ..core.problem import Problem
-from ..core.selection import candidates_for
+from ..core.selection import any_with, candidates_for, cheapest
 from ..core.tiling import choose_tile_heads
 from .ampere import plan_ampere
 from .hopper import plan_hopper
 from .mma import plan_mma
 
 _PLANNERS = {"forward_hopper": plan_hopper, "forward_ampere": plan_ampere, "forward_mma": plan_mma}
+_SMALL_TILE = 64  # rows of the Hopper variants that run several thread blocks on a multiprocessor
 
 
 def launch_forward(builder: PlanBuilder, problem: Problem) -> None:
@@ -22,7 +23,7 @@ def launch_forward(builder: PlanBuilder, problem: Problem) -> None:
 def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
     """Neither the batch nor the number of keys plays a part, so a request's bits ignore them."""
     batch, queries, heads, _ = problem.q.shape
-    mask = problem.mask
+    mask, heuristics = problem.mask, builder.heuristics
 
     def group_load(kernel: Kernel, queries: int, keys: int) -> Load:
         """Of one GQA group of one sequence."""
@@ -44,5 +45,26 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
     def deciding(kernel: Kernel) -> Load:
         return group_load(kernel, queries, queries)
 
+    def row_cost(kernel: Kernel) -> float:
+        """Of all the rows of a group's tiles, used or not, for each key."""
+        columns = kernel.size("head_dim") + kernel.size("value_dim") + heuristics.softmax_columns
+        return deciding(kernel).tile * kernel.size("tile_rows") * columns
+
     kernels = candidates_for(builder.device, problem, *_PLANNERS)
+    if small := _small_variant(builder, problem):
+        is_narrow = small.size("head_dim") <= _SMALL_TILE
+        slowdown = heuristics.narrow_small_tile_cost if is_narrow else heuristics.small_tile_cost
+        fits_mask = mask.block_mask is not None and mask.mask_block == _SMALL_TILE
+        saves = row_cost(small) * slowdown < row_cost(cheapest(kernels, deciding))
+        if saves or (fits_mask and small in kernels):
+            kernels = (small, *kernels)
     return builder.choose(kernels, load, None if problem.is_packed else deciding)
+
+
+def _small_variant(builder: PlanBuilder, problem: Problem) -> Kernel | None:
+    """None if the lengths are packed, and so unknown, or if the call serves a cache."""
+    if problem.is_packed or problem.page_table is not None or problem.most_splits is None:
+        return None
+    if builder.call.options.get("sm_margin"):
+        return None  # Its thread blocks would spread over the margin too.
+    return any_with(builder.device, problem, "forward_hopper", tile_rows=_SMALL_TILE)
