@@ -13,7 +13,7 @@ from operator import add
 from typing import Literal
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from aot_build.declaration import Declaration, Parameters, Traced
 
@@ -27,9 +27,10 @@ from ..hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_ope
 from ..hardware.shared_memory import SharedTile
 from ..hardware.target import target_of
 from ..hardware.warp import ballot, uniform
-from .gather import GATHERED, Gather, Rows, has_fp8, locate, look_up
+from .gather import GATHERED, Gather, Place, Rows, locate, look_up
 from .rows import (
     CACHE_SCALES,
+    Results,
     Scales,
     adjust_scores,
     end_of_plain_keys,
@@ -72,6 +73,10 @@ class Config:
         return SharedTile(self.tile_keys, (self.latent_dim + ROTARY) * 2)
 
     @property
+    def stage_bytes(self) -> int:
+        return self.stage.size
+
+    @property
     def product_bytes(self) -> int:
         """The size of one warp's terms of a block's scores."""
         return 16 * self.tile_keys * 4
@@ -82,20 +87,16 @@ def declare(config: Config) -> Declaration:
     return Declaration(
         parameters={**GATHERED, **CACHE_SCALES, **PARAMETERS},
         threads=config.threads,
-        shared_bytes=config.stages * config.stage.size + products,
+        shared_bytes=config.stages * config.stage_bytes + products,
         min_blocks=config.min_blocks,
+        waits_for_predecessor=target_of(config).has_dependent_launch,
         facts={"latent_dim": config.latent_dim, "rotary_dim": ROTARY, "gathers": True},
     )
 
 
 @cute.jit
 def run(config: Constexpr, p: Parameters) -> None:
-    warp = Warp(config, p)
-    walk = SplitWalk(p, config.tile_keys)
-    split = walk.take()
-    while split.blocks > 0:
-        warp.attend(split)
-        split = walk.take()
+    Warp(config, p).run()
 
 
 class Warp(Traced):
@@ -115,22 +116,30 @@ class Warp(Traced):
         self.softmax = Softmax(SIXTEEN_BIT_WEIGHTS)
 
     @cute.jit
+    def run(self) -> None:
+        walk = SplitWalk(self.p, self.config.tile_keys)
+        split = walk.take()
+        while split.blocks > 0:
+            self.attend(split)
+            split = walk.take()
+
+    @cute.jit
     def attend(self, split: Split) -> None:
         config, p = self.config, self.p
         scores, output = by_rows(self.scores), by_rows(self.output)
         scale = positive_scale(self.scales.score)
+        entry = look_up(p, split, self.own_key(split, Int32(0)))
         cute.arch.barrier()  # the last split's keys are used up
         for ahead in cutlass.range(config.stages - 1, unroll=1):
-            self.load_block(split, ahead)
+            entry = self.load_block(split, ahead, entry)
         self.load_queries(split)
         self.output.fill(0.0)
         plain_end = end_of_plain_keys(p, split, self.scales.score)
         for block in cutlass.range(split.blocks, unroll=1):
             cute.arch.cp_async_wait_group(config.stages - 2)
-            if has_fp8(p):
-                self.gather.widen(self.stage(block))
+            self.widen(self.stage(block))
             cute.arch.barrier()  # this block has arrived, and the last one is used up
-            self.load_block(split, block + (config.stages - 1))
+            entry = self.load_block(split, block + (config.stages - 1), entry)
             self.multiply_keys(self.stage(block))
             self.sum_over_team()
             key = KeyBlocks(split.first_key, config.tile_keys).key(block)
@@ -143,19 +152,36 @@ class Warp(Traced):
             elif self.softmax.advance(scores, scale):
                 scale_rows(output, self.softmax.rescale)
             self.multiply_values(self.stage(block))
+        self.store(split)
+
+    def store(self, split: Split) -> None:
+        config, p, output = self.config, self.p, by_rows(self.output)
         factors = finish_rows(p, split, self.scales, self.row(), self.softmax, self.member == 0)
-        scale_rows(output, factors)
-        store_rows(config.dtype, p, split, self.row(), self.first_latent(), output)
+        store_rows(
+            config.dtype, p, split, self.row(), Results(self.first_latent(), output, factors)
+        )
 
     @cute.jit
-    def load_block(self, split: Split, block: Int32) -> None:
-        """Commits a group of copies, which is empty past the split's last block."""
+    def load_block(self, split: Split, block: Int32, entry: Int32) -> Int32:
+        """Commits a group of copies, which is empty past the split's last block.
+
+        It takes this block's entry of the page table, and returns the next one's.
+        """
         if block < split.blocks:
-            key = KeyBlocks(split.first_key, self.config.tile_keys).key(block)
-            key += self.gather.own_row()
-            place = locate(self.p, split, key, look_up(self.p, split, key))
-            self.gather.copy_keys(self.stage(block), place, self.gather.find_source(place))
+            key = self.own_key(split, block)
+            self.copy_keys(self.stage(block), locate(self.p, split, key, entry))
+            entry = look_up(self.p, split, key + self.config.tile_keys)
         cute.arch.cp_async_commit_group()
+        return entry
+
+    def own_key(self, split: Split, block: Int32) -> Int32:
+        return KeyBlocks(split.first_key, self.config.tile_keys).key(block) + self.gather.own_row()
+
+    def copy_keys(self, stage: Int32, place: Place) -> None:
+        self.gather.copy_keys(stage, place, self.gather.find_source(place))
+
+    def widen(self, stage: Int32) -> None:
+        self.gather.widen(stage)
 
     def found_keys(self, split: Split, first: Int32) -> list[Int32]:
         """A bit for each key of the block, which is set if its index names a row of the cache."""
@@ -169,34 +195,42 @@ class Warp(Traced):
         p = self.p
         for r in THREAD_ROWS:
             token, head = ptx.divide(self.row() + 8 * r, p.heads)
-            word = r
-            for name, steps in (("q_latent", self.latent_steps), ("q_rope", self.rotary_steps)):
-                address = address_in(
-                    p, name, 2, batch=split.batch, row=split.first_token + token, head=head
-                )
-                exists = (token < split.tokens) & (getattr(p, name) != 0)
-                address += Int64(self.member * (steps * 16) + first_column()) * 2
-                for byte in range(0, steps * 32, 16):
-                    self.queries[word] = memory.load_bytes(address + byte, 4, exists)[0]
-                    word += 2
+            place = {"batch": split.batch, "row": split.first_token + token, "head": head}
+            rope = address_in(p, "q_rope", 2, **place) + Int64(self.member * self.rotary_steps * 32)
+            steps = range(self.latent_steps, self.latent_steps + self.rotary_steps)
+            self.load_query_steps(r, steps, rope, (token < split.tokens) & (p.q_rope != 0))
+            latent = address_in(p, "q_latent", 2, **place) + Int64(self.first_latent() * 2)
+            self.load_latent_queries(r, latent, token < split.tokens)
+
+    def load_latent_queries(self, r: int, address: Int64, exists: Boolean) -> None:
+        self.load_query_steps(r, range(self.latent_steps), address, exists)
+
+    def load_query_steps(self, r: int, steps: range, address: Int64, exists: Boolean) -> None:
+        """Loads one of the thread's rows. `address` is where the first step starts in it."""
+        address += Int64(first_column() * 2)
+        for half in range(2 * len(steps)):
+            (word,) = memory.load_bytes(address + 16 * half, 4, exists)
+            self.queries[4 * steps[0] + 2 * half + r] = word
 
     def multiply_keys(self, stage: Int32) -> None:
         dtype, tile = self.config.dtype, self.config.stage
-        latent = stage + lane_along(tile, byte=self.first_latent() * 2)
-        rope = stage + lane_along(
-            tile, byte=self.config.latent_dim * 2 + self.member * (self.rotary_steps * 32)
-        )
+        byte = tile.row_bytes - ROTARY * 2 + self.member * (self.rotary_steps * 32)
+        rope = stage + lane_along(tile, byte=byte)
         self.scores.fill(0.0)
-        queries = in_registers(self.queries)
-        add_scores(dtype, self.scores, queries, tile, latent, 32 * self.latent_steps)
-        self.scores.store(self.scores.load() * self.scales.ratio)
+        self.multiply_latents(stage)
         queries = in_registers(self.queries, first_step=self.latent_steps)
         add_scores(dtype, self.scores, queries, tile, rope, 32 * self.rotary_steps)
+
+    def multiply_latents(self, stage: Int32) -> None:
+        dtype, tile, queries = self.config.dtype, self.config.stage, in_registers(self.queries)
+        latent = stage + lane_along(tile, byte=self.first_latent() * 2)
+        add_scores(dtype, self.scores, queries, tile, latent, 32 * self.latent_steps)
+        self.scores.store(self.scores.load() * self.scales.ratio)
 
     def sum_over_team(self) -> None:
         """All members get the same bits: two terms commute, and four are added in one order."""
         config = self.config
-        first = self.stages + config.stages * config.stage.size + cute.arch.lane_idx() * 16
+        first = self.stages + config.stages * config.stage_bytes + cute.arch.lane_idx() * 16
         first += self.team * (config.team * config.product_bytes)
         starts = range(0, cute.size(self.scores), 4)
         for start in starts:
@@ -221,7 +255,7 @@ class Warp(Traced):
 
     def stage(self, block: Int32) -> Int32:
         slot = Int32(cutlass.Uint32(block) % cutlass.Uint32(self.config.stages))
-        return self.stages + slot * self.config.stage.size
+        return self.stages + slot * self.config.stage_bytes
 
     def first_latent(self) -> Int32:
         return self.member * (self.latent_steps * 16)

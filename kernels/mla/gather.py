@@ -31,7 +31,6 @@ from .work import Split
 PASS_ROWS = 4
 _SPAN = 128
 _ROPE_LANE = 16
-_BOXES_AHEAD = 2
 
 GATHERED: Group = {
     **strided("q_latent", "batch", "row", "head"),
@@ -141,6 +140,11 @@ class Gather(Traced):
             self._copy_latents(stage, source, True)
         self._copy_ropes(stage, source)
 
+    def copy_unchanged(self, stage: Int32, source: Int64) -> None:
+        """For a stage whose latents stay as they lie in the cache."""
+        self._copy_latents(stage, source, False)
+        self._copy_ropes(stage, source)
+
     def _copy_latents(self, stage: Int32, source: Int64, is_fp8: bool) -> None:
         for lane, own in self._passes(stage, self._latent_rows, source, 0):
             if is_fp8:
@@ -173,8 +177,9 @@ class Gather(Traced):
     ) -> None:
         """Copies a run of 128 bytes to each of these boxes."""
         exists, source = (source != 0) & where, source + Int64(lane.column * VECTOR_BYTES)
+        policy = self._p.key_policy if self._target.has_tma else None
         for run, box in enumerate(boxes):
-            memory.copy_vector(target + self._box(box), source + run * _SPAN, exists, True)
+            memory.copy_vector(target + self._box(box), source + run * _SPAN, exists, True, policy)
 
     def _copy_scales(self, stage: Int32, own: Place) -> None:
         """The lanes that looked a key up share its groups."""
@@ -190,46 +195,61 @@ class Gather(Traced):
     @cute.jit
     def widen(self, stage: Int32) -> None:
         """The lanes must have waited for their copies to this stage."""
-        p = self._p
-        cute.arch.sync_warp()
-        if p.latent_bytes == 1:
-            if p.group_scales != 0:
-                self._widen_passes(stage, True, True)
+        if self._p.latent_bytes == 1:
+            cute.arch.sync_warp()
+            if self._p.group_scales != 0:
+                self._widen_latents(stage, True)
             else:
-                self._widen_passes(stage, True, False)
-        if p.rope_bytes == 1:
-            self._widen_passes(stage + self._box(self._latent_boxes), False, False)
+                self._widen_latents(stage, False)
+        self.widen_ropes(stage)
 
     @cute.jit
-    def _widen_passes(self, first_box: Int32, is_latent: Constexpr, is_scaled: Constexpr) -> None:
-        rows = self._latent_rows if const_expr(is_latent) else self._rows
-        boxes = self._latent_boxes if const_expr(is_latent) else 1
-        first = rows.first
+    def widen_ropes(self, stage: Int32) -> None:
+        if self._p.rope_bytes == 1:
+            cute.arch.sync_warp()
+            self._widen_ropes(stage + self._box(self._latent_boxes))
+
+    @cute.jit
+    def _widen_latents(self, stage: Int32, is_scaled: Constexpr) -> None:
+        rows = self._latent_rows
         for turn in cutlass.range(0, rows.count, PASS_ROWS, unroll=1):
-            self._widen_row(_Lane.of(first + turn, first_box), boxes, is_scaled)
+            self._widen_groups(rows.first + turn, stage, is_scaled)
 
-    def _widen_row(self, lane: "_Lane", boxes: int, is_scaled: bool) -> None:
-        """A lane makes its vector of each box from 8 bytes, which it loads some boxes ahead."""
+    def _widen_groups(self, first_row: Int32, stage: Int32, is_scaled: bool) -> None:
+        """Sixteen lanes make each box of a group, and load the next group meanwhile."""
+        index = reread_lane()
+        row, half = first_row + (index >> 2 & 3), index >> 4
+        lane = _Lane(row, (index & 3) + 4 * half, stage + row * _SPAN)
+        groups = range(0, self._latent_boxes, 2)
+        words = memory.load_vector(lane.landing + self._box(1), Int32, 4)
+        for box in groups:
+            scale = memory.load(lane.scale + self._box(box), Float32) if is_scaled else None
+            current = words
+            if box != groups[-1]:
+                words = memory.load_vector(lane.landing + self._box(box + 3), Int32, 4)
+            self._store_widened(lane, half * self._box(1) + self._box(box), current, scale)
 
-        def load(box: int) -> list[Int32]:
-            landed = self._box(min(box | 1, boxes - 1))
-            return memory.load_vector(lane.halves[box & 1] + landed, Int32, 2)
+    def _widen_ropes(self, box: Int32) -> None:
+        """Four lanes make a row."""
+        index, rows = reread_lane(), self._rows
+        own = index >> 2 & (rows.count - 1)  # With four rows, two lanes do the same.
+        lanes = [
+            _Lane(row, index & 3, box + row * _SPAN)
+            for row in (rows.first + turn + own for turn in range(0, rows.count, 8))
+        ]
+        loaded = [memory.load_vector(lane.landing, Int32, 4) for lane in lanes]
+        for lane, words in zip(lanes, loaded, strict=True):
+            self._store_widened(lane, 0, words, None)
 
-        def load_scale(box: int) -> Float32 | None:
-            return memory.load(lane.scale + self._box(box), Float32) if is_scaled else None
-
-        loaded = [load(box) for box in range(min(_BOXES_AHEAD, boxes))]
-        scales = [load_scale(0)]
-        for box in range(boxes):
-            wide = [
-                pair for word in loaded[box] for pair in self._widen_word(word, scales[box // 2])
-            ]
-            if box + _BOXES_AHEAD < boxes:
-                loaded.append(load(box + _BOXES_AHEAD))
-            if box % 2 == 0 and box + 2 < boxes:
-                scales.append(load_scale(box + 2))
-            cute.arch.sync_warp()  # The other lanes have read what this store overwrites.
-            memory.store(lane.chunk + self._box(box), *wide)
+    def _store_widened(
+        self, lane: "_Lane", offset: Int32 | int, words: list[Int32], scale: Float32 | None
+    ) -> None:
+        first = lane._replace(column=(lane.column & 3) * 2).chunk
+        cute.arch.sync_warp()  # The other lanes have read what these stores overwrite.
+        for half in (0, 1):
+            own = words[2 * half : 2 * half + 2]
+            wide = [pair for word in own for pair in self._widen_word(word, scale)]
+            memory.store((first ^ half * VECTOR_BYTES) + offset, *wide)
 
     def _widen_word(self, word: Int32, scale: Float32 | None) -> list[Int32]:
         """Four values times their scale, rounded once."""
@@ -275,11 +295,6 @@ class _Lane(NamedTuple):
     def landing(self) -> Int32:
         """Of the sixteen FP8 values that it copies."""
         return self.start + (self.column ^ (self.row & 1) * 4) * VECTOR_BYTES
-
-    @property
-    def halves(self) -> list[Int32]:
-        """Of the eight FP8 values that it widens, in each half of a group."""
-        return [self.start + self.column * 8 + ((self.row ^ half) & 1) * 64 for half in (0, 1)]
 
     @property
     def scale(self) -> Int32:

@@ -11,6 +11,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, select_
 from aot_build.declaration import Parameters
 
 from ..common.arrays import address_in, load_any_float
+from ..common.compact_partials import store_compact
 from ..common.mask import Mask, Span, keep_columns
 from ..common.merge import add_sink
 from ..common.parameters import Group
@@ -132,21 +133,28 @@ def _with_sink(
     return factor, lse
 
 
+class Results(NamedTuple):
+    """A warp's sums from `column` on, and the factors that normalise a thread's two rows."""
+
+    column: Int32
+    sums: cute.Tensor
+    factors: list[Float32]
+
+
 @cute.jit
-def store_rows(
-    dtype: Constexpr, p: Parameters, split: Split, row: Int32, column: Int32, output: cute.Tensor
-) -> None:
-    """Stores a warp's normalised columns from `column`, in float32 if they are a partial result."""
+def store_rows(dtype: Constexpr, p: Parameters, split: Split, row: Int32, results: Results) -> None:
+    """Stores them as the output, or as a partial result. Fixed splits keep float32."""
     if split.slot < 0:
-        _store_rounded(dtype, p, split, row, column, output)
+        _store_rounded(dtype, p, split, row, results)
+    elif p.splits == 0:
+        _store_compact(p, split, row, results)
     else:
-        _store_partial(p, split, row, column, output)
+        _store_partial(p, split, row, results)
 
 
-def _store_rounded(
-    dtype: str, p: Parameters, split: Split, row: Int32, column: Int32, output: cute.Tensor
-) -> None:
+def _store_rounded(dtype: str, p: Parameters, split: Split, row: Int32, results: Results) -> None:
     """Neighbouring lanes trade pairs, so that a row's four lanes fill a 32-byte sector."""
+    column, sums, factors = results
     lane = cute.arch.lane_idx()
     is_odd = (lane & 1) == 1
     column = column + (lane & 1) * 8 + (lane & 2) * 2
@@ -156,21 +164,27 @@ def _store_rounded(
             p, "out", 2, batch=split.batch, row=split.first_token + token, head=head
         )
         address += Int64(column) * 2
-        for i in range(0, row_length(output), 4):
-            left, right = (pack_result(dtype, output[r, j], output[r, j + 1]) for j in (i, i + 2))
+        for i in range(0, row_length(sums), 4):
+            values = [sums[r, i + j] * factors[r] for j in range(4)]
+            left, right = pack_result(dtype, *values[:2]), pack_result(dtype, *values[2:])
             traded = Int32(cute.arch.shuffle_sync_bfly(Int32(select_(is_odd, left, right)), 1))
             words = Int32(select_(is_odd, traded, left)), Int32(select_(is_odd, right, traded))
             memory.store(address + column_offset(i) * 2, *words, where=token < split.tokens)
 
 
-def _store_partial(
-    p: Parameters, split: Split, row: Int32, column: Int32, output: cute.Tensor
-) -> None:
+def _store_compact(p: Parameters, split: Split, row: Int32, results: Results) -> None:
+    column, sums, factors = results
+    for r in THREAD_ROWS:
+        exists = row + 8 * r < split.tokens * p.heads
+        store_compact(p, split.slot, row + 8 * r, column, sums[r, None], factors[r], exists)
+
+
+def _store_partial(p: Parameters, split: Split, row: Int32, results: Results) -> None:
+    column, sums, factors = results
     for r in THREAD_ROWS:
         address, _ = partial_addresses(p, split.slot, row + 8 * r)
         address += Int64(column + first_column()) * 4
         exists = row + 8 * r < split.tokens * p.heads
-        for i in range(0, row_length(output), 2):
-            memory.store(
-                address + column_offset(i) * 4, output[r, i], output[r, i + 1], where=exists
-            )
+        for i in range(0, row_length(sums), 2):
+            values = [sums[r, j] * factors[r] for j in (i, i + 1)]
+            memory.store(address + column_offset(i) * 4, *values, where=exists)

@@ -47,9 +47,8 @@ class Batch(NamedTuple):
             cache, table = paged(np.random.default_rng(1), [self.keys], page_size)
             options.setdefault("page_table", table)
         else:
-            cache = poisoned(
-                (len(lengths), capacity or max(lengths), self.q.shape[3]), self.q.dtype
-            )
+            shape = (len(lengths), capacity or max(lengths), self.q.shape[3])
+            cache = poisoned(shape, self.keys[0].dtype if self.keys else self.q.dtype)
             for slots, keys in zip(cache, self.keys, strict=True):
                 slots[: len(keys)] = keys
         arrays = (*halves(self.q, self.latent), *halves(cache, self.latent))

@@ -10,6 +10,10 @@ from .operands import Batch, deepseek_rows
 pytestmark = pytest.mark.usefixtures("small_gpu")
 
 
+# In bfloat16 on Hopper, fewer rows take a kernel that widens FP8 in registers.
+MANY_HEADS = 33
+
+
 def fp8_call(rng, latent=True, rope=True, *, lengths=(330, 5), heads=5, page_size=16, **batch):
     arrays, options = Batch.random(rng, lengths, heads, **batch).call(page_size=page_size)
     for index, is_fp8 in ((2, latent), (3, rope)):
@@ -21,7 +25,7 @@ def fp8_call(rng, latent=True, rope=True, *, lengths=(330, 5), heads=5, page_siz
 @pytest.mark.parametrize(("latent", "rope"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_fp8_has_the_bits_of_its_values_in_sixteen(rng, dtype, latent, rope):
-    arrays, options = fp8_call(rng, latent, rope, dtype=dtype)
+    arrays, options = fp8_call(rng, latent, rope, dtype=dtype, heads=MANY_HEADS)
     wide = run("mla_decode", *(array.astype(dtype) for array in arrays), **options)
     assert_same_bits(check("mla_decode", *arrays, **options).out, wide.out)
 
@@ -30,8 +34,9 @@ def test_fp8_has_the_bits_of_its_values_in_sixteen(rng, dtype, latent, rope):
     ("latent_scale", "rope_scale"),
     [(0.37, 0.37), (0.37, None), (-1.3, 0.2), (0.5, -2.0), (0.0, 1.1), (0.7, 0.0), (0.0, 0.0)],
 )
-def test_one_scale_for_each_cache(rng, latent_scale, rope_scale):
-    arrays, options = fp8_call(rng, lengths=(130, 5), page_size=None)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_one_scale_for_each_cache(rng, dtype, latent_scale, rope_scale):
+    arrays, options = fp8_call(rng, lengths=(130, 5), page_size=None, dtype=dtype)
     check("mla_decode", *arrays, latent_scale=latent_scale, rope_scale=rope_scale, **options)
 
 
@@ -59,7 +64,9 @@ def test_deepseek_rows(rng, heads):
 
 @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 1e-9), ("bfloat16", 1e6), ("float16", 1)])
 def test_a_scaled_value_is_rounded_once_to_the_queries_dtype(rng, dtype, size):
-    (*q, latent, rope), options = fp8_call(rng, rope=False, dtype=dtype, lengths=(70,))
+    (*q, latent, rope), options = fp8_call(
+        rng, rope=False, dtype=dtype, lengths=(70,), heads=MANY_HEADS
+    )
     scales = (rng.uniform(-2, 2, (*latent.shape[:2], 4)) * size).astype(np.float32)
     rounded = (latent.astype(np.float32) * scales.repeat(128, axis=-1)).astype(dtype)
     q[0] = (q[0].astype(np.float32) / size).astype(dtype)
@@ -67,9 +74,28 @@ def test_a_scaled_value_is_rounded_once_to_the_queries_dtype(rng, dtype, size):
     assert_same_bits(result.out, check("mla_decode", *q, rounded, rope, **options).out)
 
 
-def test_every_code_is_read_exactly(rng):
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_few_rows_with_any_scales(rng, size):
+    """The queries are far outside float16's range, and the scales are no powers of two."""
+    (*q, latent, rope), options = fp8_call(rng, rope=False, heads=9, tokens=2, lengths=(170, 40))
+    scales = (rng.uniform(-2, 2, (*latent.shape[:2], 4)) * size).astype(np.float32)
+    q[0] = (q[0].astype(np.float32) / size).astype(q[0].dtype)
+    check("mla_decode", *q, latent, rope, latent_scale=scales, causal=True, **options)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_few_rows_have_the_same_bits_in_any_batch(rng, splits):
+    batch = Batch.random(rng, [90, 300, 1], heads=4, tokens=2)
+    batch = batch._replace(keys=[keys.astype(FP8) for keys in batch.keys])
+    alone = Batch(batch.q[1:2], batch.keys[1:2]).check(num_splits=splits)
+    together = batch.prepare(num_splits=splits, page_size=2).run()
+    assert_same_bits(together.out[1:2], alone.out)
+
+
+@pytest.mark.parametrize("heads", [5, MANY_HEADS])
+def test_every_code_is_read_exactly(rng, heads):
     """With one key the output is its latent, and a NaN in it is not lost."""
-    arrays, options = fp8_call(rng, lengths=(1, 1), page_size=None)
+    arrays, options = fp8_call(rng, lengths=(1, 1), page_size=None, heads=heads)
     codes = np.arange(512).astype(np.uint8)
     arrays[2][0, 0] = np.where(codes & 127 == 127, 0, codes).astype(np.uint8).view(FP8)
     arrays[2][1, 0, 77] = np.nan

@@ -14,7 +14,7 @@ def test_one_long_request_is_shared_by_every_multiprocessor(small_gpu, rng):
     batch = Batch.random(rng, [3, 2500, 0, 20], heads=1)
     call = batch.prepare(page_size=64)
     call.run()
-    written = np.isfinite(call.kwargs["workspace"].numpy().view(np.float32)).sum()
+    written = np.isfinite(call.kwargs["workspace"].numpy().view(np.float16)).sum()
     assert written // 512 >= 4
     batch.check(page_size=64)
 
@@ -33,6 +33,17 @@ def test_requests_without_lengths_are_cut_and_combined(arch, rng, multiprocessor
     with _driver.override(multiprocessors=multiprocessors):
         result = Batch.random(rng, [1500] * 2, heads=3).check(cache_seqlens=None)
     assert result.kernels[-1].family == "mla_combine"
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
+def test_partial_results_have_the_range_of_bfloat16(small_gpu, rng, size):
+    """They are stored as float16, under a scale. A power of two changes no other bit."""
+    batch = Batch.random(rng, [700], heads=2)
+    batch.q[..., :512] = 0
+    plain = batch.check()
+    assert plain.kernels[-1].family == "mla_combine"
+    batch.keys[0][:, :512] *= size
+    assert_same_bits(batch.prepare().run().out, (plain.out * size).astype(plain.out.dtype))
 
 
 def test_many_short_requests_on_few_multiprocessors(small_gpu, rng):

@@ -2,11 +2,12 @@
 
 import pytest
 
+from checking import FP8
 from plugins.testbed import TESTBED
 
 from .operands import Batch
 
-FAMILIES = ("mla_hopper", "mla_ampere")
+FAMILIES = ("mla_hopper", "mla_ampere", "mla_thin_fp8")
 
 
 def pytest_generate_tests(metafunc):
@@ -26,6 +27,8 @@ def test_variant(small_gpu, kernel, rng):
     rows = kernel.size("tile_rows") * kernel.config.get("cluster", 1)
     dtype, widths = kernel.config["dtype"], (kernel.size("latent_dim"), 64)
     batch = Batch.random(rng, [70, 2100, 1, 131], rows // 2 - 1, 2, dtype, widths=widths)
+    if kernel.family == "mla_thin_fp8" or (kernel.config["gathers"] and rows > 64):
+        batch = batch._replace(keys=[keys.astype(FP8) for keys in batch.keys])
     result = batch.check(page_size=2 if kernel.config["gathers"] else 32, causal=True)
     assert [launched.family for launched in result.kernels] == [kernel.family, "mla_combine"]
     assert result.kernels[0].name == kernel.name

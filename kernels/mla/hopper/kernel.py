@@ -18,6 +18,7 @@ from cutlass.cute.nvgpu import warpgroup
 from aot_build.declaration import Declaration, Parameters, Traced
 
 from ...common.mask import KeyBlocks
+from ...common.paging import prefetch_pages
 from ...common.products import lane_down
 from ...common.scales import positive_scale
 from ...common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
@@ -29,7 +30,7 @@ from ...hardware.runtime_formats import join
 from ...hardware.warp import first_lane, uniform
 from ..gather import GATHERED
 from ..rows import CACHE_SCALES, Scales, adjust_scores, end_of_plain_keys, finish_rows, skip_keys
-from ..work import PARAMETERS, ROTARY, Split, SplitWalk, row_tile
+from ..work import KEY_POLICY, PARAMETERS, ROTARY, Split, SplitWalk, row_tile
 from .config import BOX, TILE_KEYS, TILE_ROWS, WARPS, Config, SharedStorage
 from .gatherer import Gatherer
 from .loader import MAPS, WARP_ROWS, Loader
@@ -43,7 +44,12 @@ _SCORER_BARRIER = 1
 
 def declare(config: Config) -> Declaration:
     return Declaration(
-        parameters={**({**GATHERED, **CACHE_SCALES} if config.gathers else MAPS), **PARAMETERS},
+        parameters={
+            **({**GATHERED, **CACHE_SCALES} if config.gathers else MAPS),
+            **PARAMETERS,
+            **KEY_POLICY,
+            "table_rows": "i32",
+        },
         threads=3 * wgmma.THREADS,
         shared_bytes=SharedStorage(config, base=0).size,
         waits_for_predecessor=True,
@@ -69,6 +75,8 @@ def run(config: Constexpr, p: Parameters) -> None:
         if warp == 1:
             for tensor_map in (p.q_latent_map, p.q_rope_map, p.latent_map, p.rope_map):
                 tma.prefetch_descriptor(tensor_map)
+    if warp == 2:
+        prefetch_pages(p, cute.arch.block_idx()[0], p.table_rows, p.capacity)
     cute.arch.mbarrier_init_fence()
     if const_expr(config.cluster > 1):
         mbarrier.synchronize_cluster()

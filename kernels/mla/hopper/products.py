@@ -11,7 +11,7 @@ from ...hardware import wgmma
 from ...hardware.formats import ELEMENT_TYPES
 from ...hardware.fragments import by_rows, scale_rows
 from ...hardware.shared_memory import SharedTile
-from ..rows import store_rows
+from ..rows import Results, store_rows
 from ..work import Split
 from .config import BOX, Config
 
@@ -56,7 +56,5 @@ class Columns(Traced):
         wgmma.commit()
 
     def store(self, p: Parameters, split: Split, row: Int32, factors: list[Float32]) -> None:
-        self.scale(factors)
-        store_rows(
-            self._config.dtype, p, split, row, Int32(self._first), by_rows(self._product.result)
-        )
+        results = Results(Int32(self._first), by_rows(self._product.result), factors)
+        store_rows(self._config.dtype, p, split, row, results)

@@ -164,7 +164,10 @@ def _mla(kernel: Kernel) -> Iterator[Case]:
     heads = kernel.size("tile_rows") * int(kernel.config.get("cluster", 1)) // 2 - 1
     common = {"scale": sum(widths) ** -0.5, "return_lse": True}
 
-    def operands(tokens: tuple[int, ...], cache: tuple[int, int], stored: str = dtype) -> Any:
+    is_paired = kernel.config["gathers"] and kernel.config.get("cluster") == 2
+    usual = FP8 if is_paired or kernel.family == "mla_thin_fp8" else dtype
+
+    def operands(tokens: tuple[int, ...], cache: tuple[int, int], stored: str = usual) -> Any:
         queries = [Random((*tokens, heads, width), dtype, _PEAKED) for width in widths]
         return *queries, *(Random((*cache, width), stored) for width in widths)
 
@@ -272,6 +275,7 @@ RECIPES: dict[str, Recipe] = {
     "decode": _decode,
     "mla_hopper": _mla,
     "mla_ampere": _mla,
+    "mla_thin_fp8": _mla,
     "sparse_attend": _selected,
     "sparse_choose": _choose,
     "sparse_pool": _pool,
@@ -289,7 +293,7 @@ _BACKWARD = (
     "backward_ampere",
     "backward_mma",
 )
-_MLA = ("mla_hopper", "mla_ampere")
+_MLA = ("mla_hopper", "mla_ampere", "mla_thin_fp8")
 # The families that only run beside others, and those whose recipes launch them.
 HELPERS: dict[str, tuple[str, ...]] = {
     "sequence_table": (*_FORWARD, *_BACKWARD),

@@ -83,6 +83,7 @@ class Heuristics:
     # MLA's pages are gathered if they give TMA boxes of fewer keys than this.
     mla_least_key_run: int = 8
     mla_pairs: bool = True
+    mla_most_thin_rows: int = 32  # of a request, for the kernel that widens FP8 in registers
     # What a split of MLA costs, as keys: in all, and for each query row of its tile.
     mla_split_keys: int = 128
     mla_split_keys_per_row: int = 0

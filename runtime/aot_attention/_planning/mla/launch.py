@@ -41,6 +41,7 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     cache = problem.cache
     if not problem.capacity:  # No request has a key.
         builder.excuse("latent_cache", "rope_cache", "page_table", "indices")
+    is_streamed = row_tiles == cluster and split_kv.most_splits > 1
     arguments = {
         **split_kv.arguments,
         **_result_arguments(problem),
@@ -55,15 +56,16 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         "row_tiles": row_tiles,
         "cut_cost": cut_cost,
         "rope_bytes": cache.rope.item_bytes if cache.rope else 0,
+        "key_policy": _EVICT_FIRST if is_streamed else _EVICT_NORMAL,
         "causal": int(problem.causal),
         "scale": Scalar("scale"),
     }
+    if kernel.family == "mla_hopper":
+        arguments["table_rows"] = problem.page_table.shape[0] if problem.page_table else 0
     if kernel.config.get("gathers"):
         arguments |= gather_arguments(problem)
     else:
-        is_streamed = row_tiles == cluster and split_kv.most_splits > 1
         arguments |= map_arguments(builder, problem, kernel, rows)
-        arguments["key_policy"] = _EVICT_FIRST if is_streamed else _EVICT_NORMAL
     builder.launch(kernel, split_kv.partitions * row_tiles, arguments, cluster)
     if problem.splits:
         plan_combine(builder, split_kv, problem.out, problem.lse, requests.tokens)
@@ -80,8 +82,11 @@ def _choose_tile(builder: PlanBuilder, problem: LatentProblem) -> Kernel:
     if problem.cu_seqlens_q is not None:
         tokens = 1 if problem.splits else max(tokens // batch, 1)
     settings = (("dtype", problem.out.dtype), ("latent_dim", width), ("rotary_dim", ROTARY))
+    is_fp8 = problem.cache.latent.item_bytes == 1
+    is_thin = is_fp8 and tokens * heads <= builder.heuristics.mla_most_thin_rows
+    kernels = candidates(builder.device, Need(_FAMILIES + ("mla_thin_fp8",) * is_thin, settings))
     return min(
-        candidates(builder.device, Need(_FAMILIES, settings)),
+        [kernel for kernel in kernels if kernel.family == "mla_thin_fp8"] or kernels,
         key=lambda k: (ceil_div(tokens * heads, k.size("tile_rows")), k.size("tile_rows")),
     )
 
@@ -95,7 +100,10 @@ def _choose_loads(
     must_gather = problem.is_sparse or not problem.cache.is_plain
     has_small_pages = key_run(problem, like) < builder.heuristics.mla_least_key_run
     gathers = must_gather or (has_small_pages and any(k.config.get("gathers") for k in built))
-    can_pair = any(k.config.get("gathers") == gathers and k.size("cluster") == 2 for k in built)
+    gains = not gathers or problem.cache.latent.item_bytes == 1
+    can_pair = gains and any(
+        k.config.get("gathers") == gathers and k.size("cluster") == 2 for k in built
+    )
     cluster = 2 if builder.heuristics.mla_pairs and can_pair and row_tiles % 2 == 0 else 1
     return builder.kernel(like.family, **settings, gathers=gathers, cluster=cluster)
 
@@ -137,6 +145,11 @@ def _plan_splits(
     rows = requests.tokens * heads
     resident = 1 if kernel.family == "mla_hopper" else resident_blocks(builder.device, kernel)
     partitions = max(builder.device.multiprocessors * resident // ceil_div(rows, tile_rows), 1)
+    combine, row_words = "decode_combine", width
+    if not problem.splits:
+        merger = builder.kernel("mla_combine")
+        combine, row_words = merger.family, (2 * width + merger.size("scale_bytes")) // 4
+        partitions = min(partitions, merger.size("most_partitions"))
     own_rows = min(rows, tile_rows)
     least_keys = max(heuristics.mla_least_keys, heuristics.mla_least_keys_per_row * own_rows)
     split_keys = heuristics.mla_split_keys + heuristics.mla_split_keys_per_row * own_rows
@@ -148,10 +161,10 @@ def _plan_splits(
         splits=1 if takes_turns else problem.splits,
         split_cost=split_keys // tile_keys,
         least_share=ceil_div(least_keys, tile_keys),
-        combine="decode_combine" if problem.splits else "mla_combine",
+        combine=combine,
     )
-    shape = (requests.number, requests.tokens, heads, width)
-    split_kv = plan_split_kv(builder, work, shape)
+    split_kv = plan_split_kv(builder, work, (requests.number, requests.tokens, heads, row_words))
+    split_kv.arguments["out_dim"] = width
     if takes_turns:
         return split_kv, UNBOUNDED
     return split_kv, cut_keys // tile_keys if split_kv.most_splits > 1 else 0
