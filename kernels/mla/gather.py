@@ -80,7 +80,7 @@ class Rows(NamedTuple):
     """A run of a stage's rows: 4, 8 or 16 of them, from a multiple of that."""
 
     first: Int32
-    count: int
+    number: int
 
 
 class Gather(Traced):
@@ -103,13 +103,13 @@ class Gather(Traced):
 
     def own_row(self) -> Int32:
         """The row of the stage whose key this lane looks up."""
-        return self._rows.first + (reread_lane() & (self._rows.count - 1))
+        return self._rows.first + (reread_lane() & (self._rows.number - 1))
 
     @cute.jit
     def copy_queries(self, stage: Int32, split: Split, first: Int32) -> None:
         """Copies the request's rows from `first` on."""
         p = self._p
-        for turn in cutlass.range(0, self._rows.count, PASS_ROWS, unroll=1):
+        for turn in cutlass.range(0, self._rows.number, PASS_ROWS, unroll=1):
             lane = _Lane.of(self._rows.first + turn, stage)
             token, head = ptx.divide(first + lane.row, p.heads)
             place = {"batch": split.batch, "row": split.first_token + token, "head": head}
@@ -164,7 +164,7 @@ class Gather(Traced):
         """The lane's place in each pass, and its row's address. The shuffles all come first."""
         first = _Lane.of(rows.first, stage)
         holder = first.row - self._rows.first + first_lane
-        turns = range(0, rows.count, PASS_ROWS)
+        turns = range(0, rows.number, PASS_ROWS)
         return [(first.below(turn), address_from_lane(source, holder + turn)) for turn in turns]
 
     def _copy(
@@ -184,10 +184,10 @@ class Gather(Traced):
     def _copy_scales(self, stage: Int32, own: Place) -> None:
         """The lanes that looked a key up share its groups."""
         row, rows, groups = self.own_row(), self._latent_rows, self._latent_boxes // 2
-        is_own = (row >= rows.first) & (row < rows.first + rows.count)
+        is_own = (row >= rows.first) & (row < rows.first + rows.number)
         target = _Lane(row, Int32(0), stage + row * _SPAN).scale
-        for first in range(0, groups, 32 // self._rows.count):
-            group = first + (reread_lane() >> (self._rows.count.bit_length() - 1))
+        for first in range(0, groups, 32 // self._rows.number):
+            group = first + (reread_lane() >> (self._rows.number.bit_length() - 1))
             source = address_in(self._p, "group_scales", 4, page=own.page, row=own.row, group=group)
             wanted = is_own & (group < groups)
             memory.copy_word(target + group * self._box(2), source, own.page >= 0, wanted)
@@ -212,7 +212,7 @@ class Gather(Traced):
     @cute.jit
     def _widen_latents(self, stage: Int32, is_scaled: Constexpr) -> None:
         rows = self._latent_rows
-        for turn in cutlass.range(0, rows.count, PASS_ROWS, unroll=1):
+        for turn in cutlass.range(0, rows.number, PASS_ROWS, unroll=1):
             self._widen_groups(rows.first + turn, stage, is_scaled)
 
     def _widen_groups(self, first_row: Int32, stage: Int32, is_scaled: bool) -> None:
@@ -232,10 +232,10 @@ class Gather(Traced):
     def _widen_ropes(self, box: Int32) -> None:
         """Four lanes make a row."""
         index, rows = reread_lane(), self._rows
-        own = index >> 2 & (rows.count - 1)  # With four rows, two lanes do the same.
+        own = index >> 2 & (rows.number - 1)  # With four rows, two lanes do the same.
         lanes = [
             _Lane(row, index & 3, box + row * _SPAN)
-            for row in (rows.first + turn + own for turn in range(0, rows.count, 8))
+            for row in (rows.first + turn + own for turn in range(0, rows.number, 8))
         ]
         loaded = [memory.load_vector(lane.landing, Int32, 4) for lane in lanes]
         for lane, words in zip(lanes, loaded, strict=True):

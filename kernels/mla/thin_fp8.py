@@ -57,7 +57,9 @@ class Config(ampere.Config):
 
 def declare(config: Config) -> Declaration:
     declared = ampere.declare(config)
-    parameters = {name: kind for name, kind in declared.parameters.items() if name != "latent_bytes"}
+    parameters = {
+        name: kind for name, kind in declared.parameters.items() if name != "latent_bytes"
+    }
     return replace(declared, parameters=parameters | KEY_POLICY)
 
 

@@ -99,7 +99,7 @@ class Gatherer(Traced):
     @cute.jit
     def exchange(self, stage: Int32, barrier: Int32) -> None:
         """Sends this warp's latents, and makes the stage wait for as many from its twin."""
-        boxes, size = self.config.stage.boxes - 1, self.latent_rows.count * BOX.span
+        boxes, size = self.config.stage.boxes - 1, self.latent_rows.number * BOX.span
         own = stage + self.latent_rows.first * BOX.span
         memory.fence_async_proxy()
         cute.arch.sync_warp()

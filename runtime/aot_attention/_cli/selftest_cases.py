@@ -258,8 +258,8 @@ def _append(kernel: Kernel) -> Iterator[Case]:
     yield Case("into FP8", "append_kv", (new, new, cache, cache), {**options, "k_scale": 0.03})
     new, slots = Random((4, 2, 128), "bfloat16"), np.array([19, -1, 0, 2**32 + 1], np.int64)
     yield Case("by slots", "store_kv", (new, new, cache, cache, slots), {"v_scale": 0.03})
-    options = {"k_scale_cache": Random((*pages, 2, 1), "float32")}
-    yield Case("with its own scales", "store_kv", (new, new, cache, cache, slots), options)
+    scales = {"k_scale_cache": Random((*pages, 2, 1), "float32")}
+    yield Case("with its own scales", "store_kv", (new, new, cache, cache, slots), scales)
 
 
 RECIPES: dict[str, Recipe] = {

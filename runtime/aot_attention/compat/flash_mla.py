@@ -216,7 +216,8 @@ def _dense(
     results = []
     for head, queries in enumerate(q.tensor_split(k_cache.shape[2], dim=2)):
         cache = _read_cache(k_cache[:, :, head], q.shape[-1], latent, descale)
-        results.append(_functions.mla_decode(*_halves(queries, latent), **cache, **options))
+        q_latent, q_rope = _halves(queries, latent)
+        results.append(_functions.mla_decode(q_latent, q_rope, **cache, **options))
     if len(results) == 1:
         return results[0]
     return torch.cat([out for out, _ in results], 2), torch.cat([lse for _, lse in results], 1)
@@ -237,8 +238,10 @@ def _sparse(
     if k_cache.ndim != 4 or k_cache.shape[2] != 1:
         raise Unsupported(f"a cache with indices has one KV head, not shape {tuple(k_cache.shape)}")
     tokens = q.shape[:2]
+    q_latent, q_rope = _halves(q.flatten(0, 1), latent)
     out, lse = _functions.sparse_mla(
-        *_halves(q.flatten(0, 1), latent),
+        q_latent,
+        q_rope,
         **_read_cache(k_cache[:, :, 0], q.shape[-1], latent, descale),
         indices=indices.flatten(0, 1),
         counts=None if counts is None else counts[:, None].expand(tokens).flatten(),

@@ -34,7 +34,9 @@ def mla_decode(
     """`aot_attention.mla_decode` in float64."""
     q, width = _read_queries(q_latent, q_rope, 4 if cu_seqlens_q is None else 3)
     cache = _read_cache(latent_cache, rope_cache, latent_scale, rope_scale)
-    owners = list(range(len(q))) if cu_seqlens_q is None else segments(cu_seqlens_q, len(q))
+    owners: list[Any] = (
+        list(range(len(q))) if cu_seqlens_q is None else segments(cu_seqlens_q, len(q))
+    )
     table = None if page_table is None else host(page_table)
     ends = lengths("cache_seqlens", cache_seqlens, [capacity(cache, table)] * len(owners))
     pages = np.arange(len(owners))[:, None] if table is None else table

@@ -40,10 +40,11 @@ def plan_mla_decode(call: Call) -> Plan:
         """With no sequence at all, the packed rows still need an entry to be written in."""
         return view if offsets is None else view.with_axis(0, max(batch, 1))
 
-    queries = [view and batched(stage_queries(builder, view)) for view in (q_latent, q_rope)]
+    q_latent = batched(stage_queries(builder, q_latent))
+    q_rope = q_rope and batched(stage_queries(builder, q_rope))
     with writable(builder, out) as target:
         problem = LatentProblem(
-            queries[0], queries[1], cache, batched(target), lse and batched(lse), sinks,
+            q_latent, q_rope, cache, batched(target), lse and batched(lse), sinks,
             lengths if batch else None, page_table, offsets, causal, splits,
         )  # fmt: skip
         if problem.capacity >= UNBOUNDED:
