@@ -1,36 +1,24 @@
 """Partial results at half the size of float32, for MLA's free cuts.
 
-A row is `out_dim` float16 values, and then a float32 scale for each 64 of them. The largest value
-under a scale is stored between 2^14 and 2^15, so the others keep 11 bits unless they are 2^28 times
-smaller. A vector is what one lane of a fragment holds of 32 columns.
+A row is `out_dim` float16 values, and then a float32 scale for each 64 of them. narrowing.py
+chooses those. A vector is what one lane of a fragment holds of 32 columns.
 """
-
-from functools import reduce
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from aot_build.declaration import Parameters
 
-from ..hardware import memory, ptx
+from ..hardware import memory
 from ..hardware.formats import pack_pair, unpack_pair
-from ..hardware.fragments import across_row
 from ..hardware.memory import VECTOR_BYTES
-from ..hardware.ptx import as_float, as_word
+from ..hardware.ptx import as_float
 from .merge import EMPTY_LSE_BITS, State
+from .narrowing import largest_of, scales_for
 from .split_kv import partial_addresses
 
 VECTOR_VALUES = 8
 SCALE_BYTES = 32  # of a row
 _SCALE_COLUMNS = 64
-_EXPONENT = 1 << 23
-
-
-def half_range_scales(values: list[Float32]) -> tuple[Float32, Float32]:
-    """The power of two by which float16 holds the values of a row's four lanes, and its inverse."""
-    chains = [reduce(cute.arch.fmax, map(ptx.absolute, values[first::2])) for first in (0, 1)]
-    peak = as_word(Float32(across_row(cute.arch.fmax(*chains), cute.arch.fmax)))
-    scale = ptx.clamp(peak & -_EXPONENT, 15 * _EXPONENT, 254 * _EXPONENT) - 14 * _EXPONENT
-    return as_float(scale), as_float(254 * _EXPONENT - scale)
 
 
 def store_compact(
@@ -44,7 +32,7 @@ def store_compact(
 ) -> None:
     """Stores a lane's values times `factor`. They are of 64 to 256 columns from `column` on."""
     count, lane = cute.size(values), cute.arch.lane_idx() & 3
-    scale, inverse = half_range_scales([values[i] for i in range(count)])
+    scale, inverse = scales_for(largest_of([values[i] for i in range(count)]))
     address = _address(p, slot, row, p.out_dim * 2 + (column >> 4) + lane * 4)
     memory.store(address, scale * factor, where=where & (lane < count * 4 // _SCALE_COLUMNS))
     address = _address(p, slot, row, column * 2 + lane * VECTOR_BYTES)

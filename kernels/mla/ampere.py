@@ -19,6 +19,7 @@ from aot_build.declaration import Declaration, Parameters, Traced
 
 from ..common.arrays import address_in
 from ..common.mask import KeyBlocks
+from ..common.parameters import Group
 from ..common.products import add_scores, add_values, in_registers, lane_along, lane_down
 from ..common.scales import positive_scale
 from ..common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
@@ -27,7 +28,7 @@ from ..hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_ope
 from ..hardware.shared_memory import SharedTile
 from ..hardware.target import target_of
 from ..hardware.warp import ballot, uniform
-from .gather import GATHERED, Gather, Place, Rows, locate, look_up
+from .gather import ANY_LATENTS, GATHERED, Gather, Place, Rows, locate, look_up
 from .rows import (
     CACHE_SCALES,
     Results,
@@ -82,10 +83,10 @@ class Config:
         return 16 * self.tile_keys * 4
 
 
-def declare(config: Config) -> Declaration:
+def declare(config: Config, latents: Group = ANY_LATENTS) -> Declaration:
     products = config.threads // 32 * config.product_bytes
     return Declaration(
-        parameters={**GATHERED, **CACHE_SCALES, **PARAMETERS},
+        parameters={**GATHERED, **latents, **CACHE_SCALES, **PARAMETERS},
         threads=config.threads,
         shared_bytes=config.stages * config.stage_bytes + products,
         min_blocks=config.min_blocks,

@@ -32,13 +32,13 @@ PASS_ROWS = 4
 _SPAN = 128
 _ROPE_LANE = 16
 
+ROW_SCALES: Group = strided("group_scales", "page", "row", "group")  # float32, or null
+ANY_LATENTS: Group = {**ROW_SCALES, "latent_bytes": "i32"}  # of an element
 GATHERED: Group = {
     **strided("q_latent", "batch", "row", "head"),
     **strided("q_rope", "batch", "row", "head"),
     **strided("latent_cache", "page", "row"),  # The caches' strides count bytes.
     **strided("rope_cache", "page", "row"),
-    **strided("group_scales", "page", "row", "group"),  # float32; null if the rows have none
-    "latent_bytes": "i32",  # of an element
     "page_reciprocal": "i64",  # n // page_size == n * page_reciprocal >> (62 + page_shift)
     "page_shift": "i32",
     "is_sparse": "i32",  # If so, an entry of the table is a slot, and a bad one is skipped.
@@ -72,10 +72,6 @@ def _page_of(p: Parameters, slot: Int32) -> Int32:
     return Int32(ptx.high_product((Int64(slot) & 0xFFFFFFFF) << 2, p.page_reciprocal, p.page_shift))
 
 
-def has_fp8(p: Parameters) -> Boolean:
-    return (p.latent_bytes == 1) | (p.rope_bytes == 1)
-
-
 class Rows(NamedTuple):
     """A run of a stage's rows: 4, 8 or 16 of them, from a multiple of that."""
 
@@ -86,7 +82,8 @@ class Rows(NamedTuple):
 class Gather(Traced):
     """One warp's rows of a stage. What does not exist becomes zeros.
 
-    It takes the latents of `latent_rows` only, which are all its rows or a part of them.
+    It takes the latents of `latent_rows` only, which are all its rows or a part of them. With
+    `half_latents`, they are FP8 with no scales, and become float16 whatever `dtype` is.
     """
 
     def __init__(
@@ -97,7 +94,9 @@ class Gather(Traced):
         tile: SharedTile,
         rows: Rows,
         latent_rows: Rows,
+        half_latents: bool = False,
     ) -> None:
+        self._half_latents = half_latents
         self._p, self._dtype, self._target, self._tile = p, dtype, target, tile
         self._rows, self._latent_rows, self._latent_boxes = rows, latent_rows, tile.boxes - 1
 
@@ -132,7 +131,9 @@ class Gather(Traced):
     @cute.jit
     def copy_keys(self, stage: Int32, own: Place, source: Int64) -> None:
         """`own` is where the key of `own_row` lies, and `source` is from `find_source`."""
-        if self._p.latent_bytes == 2:
+        if const_expr(self._half_latents):
+            self._copy_latents(stage, source, True)
+        elif self._p.latent_bytes == 2:
             self._copy_latents(stage, source, False)
         else:
             if self._p.group_scales != 0:
@@ -177,9 +178,8 @@ class Gather(Traced):
     ) -> None:
         """Copies a run of 128 bytes to each of these boxes."""
         exists, source = (source != 0) & where, source + Int64(lane.column * VECTOR_BYTES)
-        policy = self._p.key_policy if self._target.has_tma else None
         for run, box in enumerate(boxes):
-            memory.copy_vector(target + self._box(box), source + run * _SPAN, exists, True, policy)
+            memory.copy_vector(target + self._box(box), source + run * _SPAN, exists, True)
 
     def _copy_scales(self, stage: Int32, own: Place) -> None:
         """The lanes that looked a key up share its groups."""
@@ -195,7 +195,10 @@ class Gather(Traced):
     @cute.jit
     def widen(self, stage: Int32) -> None:
         """The lanes must have waited for their copies to this stage."""
-        if self._p.latent_bytes == 1:
+        if const_expr(self._half_latents):
+            cute.arch.sync_warp()
+            self._widen_latents(stage, False)
+        elif self._p.latent_bytes == 1:
             cute.arch.sync_warp()
             if self._p.group_scales != 0:
                 self._widen_latents(stage, True)
@@ -216,18 +219,20 @@ class Gather(Traced):
             self._widen_groups(rows.first + turn, stage, is_scaled)
 
     def _widen_groups(self, first_row: Int32, stage: Int32, is_scaled: bool) -> None:
-        """Sixteen lanes make each box of a group, and load the next group meanwhile."""
+        """Sixteen lanes make each box of a group, and load the next if their registers allow."""
         index = reread_lane()
         row, half = first_row + (index >> 2 & 3), index >> 4
         lane = _Lane(row, (index & 3) + 4 * half, stage + row * _SPAN)
-        groups = range(0, self._latent_boxes, 2)
-        words = memory.load_vector(lane.landing + self._box(1), Int32, 4)
-        for box in groups:
+        dtype = "float16" if self._half_latents else self._dtype
+        boxes, ahead = range(0, self._latent_boxes, 2), 0 if is_scaled else 1
+        loaded: list[list[Int32]] = []
+        for group, box in enumerate(boxes):
+            for later in boxes[len(loaded) : group + ahead + 1]:
+                loaded.append(memory.load_vector(lane.landing + self._box(later + 1), Int32, 4))
             scale = memory.load(lane.scale + self._box(box), Float32) if is_scaled else None
-            current = words
-            if box != groups[-1]:
-                words = memory.load_vector(lane.landing + self._box(box + 3), Int32, 4)
-            self._store_widened(lane, half * self._box(1) + self._box(box), current, scale)
+            self._store_widened(
+                dtype, lane, self._box(box) + half * self._box(1), loaded[group], scale
+            )
 
     def _widen_ropes(self, box: Int32) -> None:
         """Four lanes make a row."""
@@ -239,29 +244,34 @@ class Gather(Traced):
         ]
         loaded = [memory.load_vector(lane.landing, Int32, 4) for lane in lanes]
         for lane, words in zip(lanes, loaded, strict=True):
-            self._store_widened(lane, 0, words, None)
+            self._store_widened(self._dtype, lane, 0, words, None)
 
     def _store_widened(
-        self, lane: "_Lane", offset: Int32 | int, words: list[Int32], scale: Float32 | None
+        self,
+        dtype: str,
+        lane: "_Lane",
+        offset: Int32 | int,
+        words: list[Int32],
+        scale: Float32 | None,
     ) -> None:
         first = lane._replace(column=(lane.column & 3) * 2).chunk
         cute.arch.sync_warp()  # The other lanes have read what these stores overwrite.
         for half in (0, 1):
             own = words[2 * half : 2 * half + 2]
-            wide = [pair for word in own for pair in self._widen_word(word, scale)]
+            wide = [pair for word in own for pair in self._widen_word(dtype, word, scale)]
             memory.store((first ^ half * VECTOR_BYTES) + offset, *wide)
 
-    def _widen_word(self, word: Int32, scale: Float32 | None) -> list[Int32]:
+    def _widen_word(self, dtype: str, word: Int32, scale: Float32 | None) -> list[Int32]:
         """Four values times their scale, rounded once."""
         if const_expr(self._target.has_fp8_conversions):
             if scale is None:
-                return widen_fp8(self._dtype, word)
+                return widen_fp8(dtype, word)
             halves, factor = widen_fp8("float16", word), scale
         else:
             halves = [widen_fp8_by_bits(word, first, first + 1) for first in (0, 2)]
             factor = Float32(256.0) if scale is None else scale * 256.0
         pairs = [unpack_pair("float16", half) for half in halves]
-        return [pack_pair(self._dtype, first * factor, second * factor) for first, second in pairs]
+        return [pack_pair(dtype, first * factor, second * factor) for first, second in pairs]
 
     def _box(self, box: int) -> int:
         return box * self._tile.box_bytes

@@ -8,7 +8,7 @@ The scores' products are in float16, to which FP8 widens in one instruction and 
 brings its slice of a query into that range by a power of two.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_constexpr
@@ -16,7 +16,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_const
 from aot_build.declaration import Declaration, Parameters
 
 from ..common.arrays import address_in
-from ..common.compact_partials import half_range_scales
+from ..common.narrowing import narrow_row
 from ..common.products import add_scores, add_values, in_registers, lane_along, lane_down
 from ..hardware import memory
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8
@@ -25,8 +25,8 @@ from ..hardware.ptx import select
 from ..hardware.shared_memory import SharedTile
 from ..hardware.target import target_of
 from . import ampere
-from .gather import Place
-from .work import KEY_POLICY, ROTARY, Split
+from .gather import ROW_SCALES, Place
+from .work import ROTARY, Split
 
 _GROUP = 128
 
@@ -56,11 +56,7 @@ class Config(ampere.Config):
 
 
 def declare(config: Config) -> Declaration:
-    declared = ampere.declare(config)
-    parameters = {
-        name: kind for name, kind in declared.parameters.items() if name != "latent_bytes"
-    }
-    return replace(declared, parameters=parameters | KEY_POLICY)
+    return ampere.declare(config, ROW_SCALES)
 
 
 @cute.jit
@@ -92,12 +88,10 @@ class Warp(ampere.Warp):
         words = [
             word for step in steps for word in memory.load_bytes(address + step * 32, 8, exists)
         ]
-        values = [value for word in words for value in unpack_pair(self.config.dtype, word)]
-        scale, inverse = half_range_scales(values)
+        halves, scale = narrow_row(words)
         self.query_scales[r] = scale * self.scales.ratio
-        for i in range(len(words)):
-            pair = values[2 * i] * inverse, values[2 * i + 1] * inverse
-            self.queries[2 * i + r] = pack_pair("float16", *pair)
+        for i, word in enumerate(halves):
+            self.queries[2 * i + r] = word
 
     def multiply_latents(self, stage: Int32) -> None:
         tile = self.config.stage

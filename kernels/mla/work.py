@@ -24,7 +24,6 @@ from ..hardware.warp import across_warp
 LATENT, NARROW_LATENT, ROTARY = 512, 256, 64
 REQUEST_BYTES = 16
 
-KEY_POLICY: Group = {"key_policy": "i64"}  # for L2, on Hopper
 PARAMETERS: Group = {
     **SPLIT_KV,
     **PAGING,

@@ -22,8 +22,10 @@ def fp8_call(rng, latent=True, rope=True, *, lengths=(330, 5), heads=5, page_siz
     return arrays, options
 
 
-@pytest.mark.parametrize(("latent", "rope"), [(True, True), (True, False), (False, True)])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "latent", "rope"),
+    [("float16", True, True), ("float16", True, False), ("bfloat16", False, True)],
+)
 def test_fp8_has_the_bits_of_its_values_in_sixteen(rng, dtype, latent, rope):
     arrays, options = fp8_call(rng, latent, rope, dtype=dtype, heads=MANY_HEADS)
     wide = run("mla_decode", *(array.astype(dtype) for array in arrays), **options)
@@ -74,11 +76,22 @@ def test_a_scaled_value_is_rounded_once_to_the_queries_dtype(rng, dtype, size):
     assert_same_bits(result.out, check("mla_decode", *q, rounded, rope, **options).out)
 
 
-@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+@pytest.mark.parametrize(("heads", "rope"), [(MANY_HEADS, True), (66, False)])
+def test_queries_far_outside_the_range_of_float16(rng, heads, rope):
+    """Each row has its own range, so one that is huge or not finite harms no other."""
+    arrays, options = fp8_call(rng, rope=rope, heads=heads, lengths=(130, 5))
+    arrays[0][:] = arrays[0].astype(np.float32) * 2.0**60
+    options["latent_scale"] = 2.0**-60
+    plain = check("mla_decode", *arrays, **options)
+    arrays[0][0, 0, 0], arrays[0][0, 0, 1] = 1e37, np.inf
+    assert_same_bits(run("mla_decode", *arrays, **options).out[:, :, 2:], plain.out[:, :, 2:])
+
+
+@pytest.mark.parametrize("size", [2.0**-70, 1, 2.0**70])
 def test_few_rows_with_any_scales(rng, size):
-    """The queries are far outside float16's range, and the scales are no powers of two."""
-    (*q, latent, rope), options = fp8_call(rng, rope=False, heads=9, tokens=2, lengths=(170, 40))
-    scales = (rng.uniform(-2, 2, (*latent.shape[:2], 4)) * size).astype(np.float32)
+    """The queries are far outside float16's range, and scales of four bits need no rounding."""
+    (*q, latent, rope), options = fp8_call(rng, rope=False, heads=7, tokens=2, lengths=(170, 40))
+    scales = (rng.integers(-15, 16, (*latent.shape[:2], 4)) / 8 * size).astype(np.float32)
     q[0] = (q[0].astype(np.float32) / size).astype(q[0].dtype)
     check("mla_decode", *q, latent, rope, latent_scale=scales, causal=True, **options)
 

@@ -35,11 +35,21 @@ class Config:
     # Whether cp.async loads the stages, and not TMA: for small pages, indices, FP8 and scales.
     gathers: bool = field(default=False, repr=False)
     narrow: bool = field(default=False, repr=False)  # whether the latent is 256 wide, not 512
+    # Whether FP8 latents are widened to float16 under bfloat16 queries, in a quarter of the
+    # instructions. Their rows have no scales of their own.
+    half_latents: bool = field(default=False, repr=False)
     arch: str = field(default="sm_90", repr=False)
 
     def __post_init__(self) -> None:
         if self.cluster not in (1, 2):
             raise ValueError("cluster must be 1 or 2")
+        if self.half_latents and not (self.gathers and self.dtype == "bfloat16"):
+            raise ValueError("half_latents needs gathers and bfloat16")
+
+    @property
+    def latent_dtype(self) -> str:
+        """Of a stage's latents, and so of the latent queries and the weights."""
+        return "float16" if self.half_latents else self.dtype
 
     @property
     def latent_dim(self) -> int:
@@ -83,6 +93,7 @@ class SharedStorage(Arena):
         self.rotary_queries = self._take(BOX.size)
         self._rescales = self._take(stages * _FACTOR_BYTES)
         self._normalizers = self._take(_NORMALIZER_SLOTS[stages] * _FACTOR_BYTES)
+        self._query_scales = self._take(_FACTOR_BYTES)
         self._splits = self._take(_SPLIT_SLOTS * _SPLIT_BYTES)
         self._found = self._take(stages * WARPS * 4)
         # The schedule fences its few ordinary accesses to a stage where wgmma needs them fenced.
@@ -94,6 +105,7 @@ class SharedStorage(Arena):
         # Nothing releases these: waiting for a free stage keeps their writers from overtaking.
         self.weighted = self._signal(stages, reader=Proxy.GENERIC | Proxy.ASYNC)
         self._described = self._signal(_SPLIT_SLOTS, reader=Proxy.GENERIC)
+        self._landed = self._take(WARPS * stages * BARRIER_BYTES)
 
     def initialize(self) -> None:
         config = self._config
@@ -104,6 +116,14 @@ class SharedStorage(Arena):
         for signal, warps in ((self.weighted, WARPS), (self._described, 1)):
             for slot in range(signal.stages):
                 mbarrier.initialize(signal.barriers + slot * BARRIER_BYTES, warps)
+        for index in range(WARPS * config.stages * config.gathers):
+            mbarrier.initialize(self._landed + index * BARRIER_BYTES, 32)
+
+    def landed(self, warp: Int32) -> Pipeline:
+        """Tells a gathering warp that its copies have landed, which it can ask without waiting."""
+        stages = self._config.stages
+        barriers = self._landed + warp * (stages * BARRIER_BYTES)
+        return Pipeline(barriers, stages, writer=Proxy.GENERIC, reader=Proxy.GENERIC)
 
     def outlive_partner(self, pipeline: Pipeline, iteration: Int32) -> None:
         """Waits for every stage, since the other thread block's releases need this one alive."""
@@ -121,6 +141,10 @@ class SharedStorage(Arena):
     def rescales(self, iteration: Int32, row: Int32) -> Int32:
         """Where a thread's two factors lie, by which the output is multiplied before a block."""
         return self._rescales + self.loaded[0].slot(iteration) * _FACTOR_BYTES + _pair_offset(row)
+
+    def query_scales(self, row: Int32) -> Int32:
+        """Where the two factors lie that a thread's products with `half_latents` lack."""
+        return self._query_scales + _pair_offset(row)
 
     def normalizers(self, number: Int32, row: Int32) -> Int32:
         """Where the two factors lie that normalise the output of the `number`th split."""

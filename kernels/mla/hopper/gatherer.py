@@ -1,7 +1,7 @@
 """Fills the stages by cp.async. Warp w gathers the 16 rows from 16 * w on.
 
-A 16-bit block is passed on by its copies themselves, as they land. An FP8 block must be waited for
-and widened. A warp does that only when no stage is free to copy into, to keep memory busy.
+A 16-bit block is passed on by its copies themselves, as they land. An FP8 block must be widened
+first. To keep memory busy, a warp copies whenever a stage is free, and so waits for neither alone.
 
 In a cluster, a warp gathers and widens the latents of only 8 of its rows, and sends them to its
 twin in the other thread block. Both gather all the rotary parts, since the scorer overwrites those,
@@ -16,12 +16,11 @@ from ...common.mask import KeyBlocks
 from ...hardware import cluster, mbarrier, memory
 from ...hardware.target import target_of
 from ...hardware.warp import ballot, elected_lane, first_lane
-from ..gather import Gather, Rows, has_fp8, locate, look_up
+from ..gather import Gather, Rows, locate, look_up
 from ..work import Split, row_tile
 from .config import BOX, GATHERING_ARRIVALS, TILE_KEYS, TILE_ROWS, WARPS, Config, SharedStorage
 
 _WARP_ROWS = TILE_KEYS // WARPS
-_MOST_UNWIDENED = 3  # blocks
 
 
 class Gatherer(Traced):
@@ -31,7 +30,10 @@ class Gatherer(Traced):
         rows, share = Rows(warp * _WARP_ROWS, _WARP_ROWS), _WARP_ROWS // config.cluster
         self.latent_rows = Rows(rows.first + self.rank * share, share)
         target = target_of(config)
-        self.gather = Gather(p, config.dtype, target, config.stage, rows, self.latent_rows)
+        self.gather = Gather(
+            p, config.dtype, target, config.stage, rows, self.latent_rows, config.half_latents
+        )
+        self.landed = shared.landed(warp)
 
     @cute.jit
     def load_split(self, split: Split, iteration: Int32) -> None:
@@ -39,24 +41,42 @@ class Gatherer(Traced):
         entry = look_up(p, split, self.own_key(split, Int32(0)))
         self.pipeline.wait_empty(iteration)
         self.gather.copy_queries(self.shared.stage(iteration), split, row_tile(p) * TILE_ROWS)
+        mbarrier.arrive_after_copies(self.landed.full_barrier(iteration))
         self.publish_when_landed(iteration)
         first = iteration + 1
         copied, published = Int32(0), Int32(0)
         while published < split.blocks:
-            unwidened = copied - published
-            copies = (copied < split.blocks) & (unwidened < _MOST_UNWIDENED)
-            if copies & (unwidened > 0):
-                copies = self.pipeline.is_empty(first + copied)
+            copies = copied < split.blocks
+            if copies & (copied > published):
+                copies = self.await_either(first + copied, first + published)
             if copies:
                 self.copy_keys(split, copied, entry, first + copied)
                 copied += 1
                 entry = look_up(p, split, self.own_key(split, copied))
-                if ~has_fp8(p) & (self.config.cluster == 1):
+                if self.is_ready_as_it_lands():
                     self.publish_when_landed(first + published)
                     published += 1
+                else:
+                    mbarrier.arrive_after_copies(self.landed.full_barrier(first + copied - 1))
             else:
-                self.widen(first + published, unwidened - 1)
+                if published == 0:  # No phase may be passed over.
+                    self.landed.wait_full(iteration)
+                self.widen(first + published)
                 published += 1
+
+    def is_ready_as_it_lands(self) -> Boolean:
+        if self.config.half_latents or self.config.cluster > 1:
+            return Boolean(False)
+        return (self.p.latent_bytes == 2) & (self.p.rope_bytes != 1)
+
+    @cute.jit
+    def await_either(self, free: Int32, landed: Int32) -> Boolean:
+        """Waits for one iteration's stage or another's copies. Returns whether it is the stage."""
+        is_free, has_landed = Boolean(False), Boolean(False)
+        while ~is_free & ~has_landed:
+            has_landed = cute.arch.vote_all_sync(self.landed.is_full(landed))
+            is_free = self.pipeline.is_empty(free)
+        return is_free
 
     def finish(self, iteration: Int32) -> None:
         memory.await_copies()
@@ -72,7 +92,6 @@ class Gatherer(Traced):
         address = self.shared.found_keys(iteration) + 4 * self.warp
         memory.store(address, ballot(place.page >= 0), where=first_lane())
         self.gather.copy_keys(self.shared.stage(iteration), place, source)
-        cute.arch.cp_async_commit_group()
 
     def publish_when_landed(self, iteration: Int32) -> None:
         barrier = self.pipeline.full_barrier(iteration)
@@ -80,14 +99,8 @@ class Gatherer(Traced):
         mbarrier.arrive(barrier, first_lane())
 
     @cute.jit
-    def widen(self, iteration: Int32, later_blocks: Int32) -> None:
-        """The copies of `later_blocks` blocks may stay in flight."""
-        if later_blocks == 0:
-            cute.arch.cp_async_wait_group(0)
-        elif later_blocks == 1:
-            cute.arch.cp_async_wait_group(1)
-        else:
-            cute.arch.cp_async_wait_group(2)
+    def widen(self, iteration: Int32) -> None:
+        self.landed.wait_full(iteration)
         self.gather.widen(self.shared.stage(iteration))
         barrier = self.pipeline.full_barrier(iteration)
         if const_expr(self.config.cluster == 1):

@@ -18,19 +18,20 @@ from cutlass.cute.nvgpu import warpgroup
 from aot_build.declaration import Declaration, Parameters, Traced
 
 from ...common.mask import KeyBlocks
+from ...common.narrowing import narrow_in_place
 from ...common.paging import prefetch_pages
 from ...common.products import lane_down
 from ...common.scales import positive_scale
 from ...common.softmax import SIXTEEN_BIT_WEIGHTS, Softmax
 from ...hardware import mbarrier, memory, tma, wgmma
 from ...hardware.formats import ELEMENT_TYPES
-from ...hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand
+from ...hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand, scale_rows
 from ...hardware.ptx import select
 from ...hardware.runtime_formats import join
 from ...hardware.warp import first_lane, uniform
-from ..gather import GATHERED
+from ..gather import ANY_LATENTS, GATHERED
 from ..rows import CACHE_SCALES, Scales, adjust_scores, end_of_plain_keys, finish_rows, skip_keys
-from ..work import KEY_POLICY, PARAMETERS, ROTARY, Split, SplitWalk, row_tile
+from ..work import PARAMETERS, ROTARY, Split, SplitWalk, row_tile
 from .config import BOX, TILE_KEYS, TILE_ROWS, WARPS, Config, SharedStorage
 from .gatherer import Gatherer
 from .loader import MAPS, WARP_ROWS, Loader
@@ -43,11 +44,13 @@ _SCORER_BARRIER = 1
 
 
 def declare(config: Config) -> Declaration:
+    loads = {**GATHERED, **CACHE_SCALES} if config.gathers else MAPS
+    formats = ANY_LATENTS if config.gathers and not config.half_latents else {}
     return Declaration(
         parameters={
-            **({**GATHERED, **CACHE_SCALES} if config.gathers else MAPS),
+            **loads,
+            **formats,
             **PARAMETERS,
-            **KEY_POLICY,
             "table_rows": "i32",
         },
         threads=3 * wgmma.THREADS,
@@ -129,9 +132,8 @@ class Scorer(Traced):
 
     def __init__(self, config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
         self.config, self.p, self.shared, self.warp = config, p, shared, warp
-        element = ELEMENT_TYPES[config.dtype]
-        self.latent = Steps(element, TILE_KEYS, a_in_registers=True)
-        self.rotary = Steps(element, TILE_KEYS)
+        self.latent = Steps(ELEMENT_TYPES[config.latent_dtype], TILE_KEYS, a_in_registers=True)
+        self.rotary = Steps(ELEMENT_TYPES[config.dtype], TILE_KEYS)
         self.scores = self.latent.result
         columns = config.latent_dim - _SCORER_COLUMNS, config.latent_dim
         self.output = Columns(config, *columns, weights_in_registers=True)
@@ -180,6 +182,8 @@ class Scorer(Traced):
         kept = [-Int32((lane >> 2) + 8 * r < rows) for r in THREAD_ROWS]
         for half in config.halves:
             shared.loaded[half].wait_full(iteration)
+        if config.half_latents:
+            self.narrow_queries(shared.stage(iteration))
         for step in range(self.latent_steps):
             words = memory.load_matrices(shared.stage(iteration) + self.operand_offset(step), 4)
             for index, word in enumerate(words):
@@ -197,12 +201,19 @@ class Scorer(Traced):
         self.hand_over(iteration)
         self.release(iteration)
 
+    def narrow_queries(self, stage: Int32) -> None:
+        places = [stage + self.operand_offset(step) for step in range(4)]
+        scales = narrow_in_place(places, BOX.size, self.latent_steps // 4)
+        address, ratio = self.shared.query_scales(_row_in_tile(self.warp)), self.scales.ratio
+        memory.store(address, scales[0] * ratio, scales[1] * ratio, where=first_column() == 0)
+        cute.arch.sync_warp()
+
     @cute.jit
     def score(self, iteration: Int32, follows_block: Constexpr) -> None:
         """The branch encloses all the steps, since one among them makes the assembler serialise."""
         is_owed = self.await_keys(iteration, self.config.halves[0], Boolean(follows_block))
-        if const_expr(not self.config.gathers):
-            self.multiply_keys(iteration, is_owed, has_ratio=False)
+        if const_expr(not self.config.gathers or self.config.half_latents):
+            self.multiply_keys(iteration, is_owed, has_ratio=self.config.half_latents)
         elif self.scales.ratio == 1.0:
             self.multiply_keys(iteration, is_owed, has_ratio=False)
         else:
@@ -222,8 +233,12 @@ class Scorer(Traced):
         self.hand_over(iteration - 1, is_owed)
         if has_ratio:
             wgmma.commit()
+            factors = [self.scales.ratio] * 2
+            if config.half_latents:
+                address = shared.query_scales(_row_in_tile(self.warp))
+                factors = memory.load_vector(address, Float32, 2)
             wgmma.wait(0)
-            self.scores.store(self.scores.load() * self.scales.ratio)
+            scale_rows(by_rows(self.scores), factors)
             warpgroup.fence()
         # With no rotary part, its queries are zeros, and stand in for its keys too.
         box = select(self.p.rope_bytes != 0, stage + config.rotary_offset, shared.rotary_queries)
@@ -280,7 +295,7 @@ class Scorer(Traced):
     def apply_weights(self, iteration: Int32) -> None:
         shared, rescale = self.shared, self.softmax.rescale
         words = cute.make_rmem_tensor(TILE_KEYS // 4, Int32)
-        pack_as_operand(self.config.dtype, by_rows(self.scores), words)
+        pack_as_operand(self.config.latent_dtype, by_rows(self.scores), words)
         self.synchronize()  # no warp still reads the rotary keys
         self.output.start(shared.stage(iteration), words)
         for step in range(TILE_KEYS // 16):

@@ -32,6 +32,7 @@ MAPS: Group = {
     "query_heads": "i32",  # in the queries' maps, which may hold all rows as one token
     "query_run": "i32",  # rows in a box: a power of two up to WARP_ROWS
     "key_run": "i32",
+    "key_policy": "i64",  # for L2
 }
 
 

@@ -29,7 +29,7 @@ class Columns(Traced):
 
     def __init__(self, config: Config, first: int, end: int, *, weights_in_registers: bool) -> None:
         self._config, self._first = config, first
-        element = ELEMENT_TYPES[config.dtype]
+        element = ELEMENT_TYPES[config.latent_dtype]
         self._product = wgmma.Product(
             element, end - first, a_in_registers=weights_in_registers, transposed=True
         )

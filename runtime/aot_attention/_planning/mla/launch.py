@@ -41,7 +41,6 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     cache = problem.cache
     if not problem.capacity:  # No request has a key.
         builder.excuse("latent_cache", "rope_cache", "page_table", "indices")
-    is_streamed = row_tiles == cluster and split_kv.most_splits > 1
     arguments = {
         **split_kv.arguments,
         **_result_arguments(problem),
@@ -56,7 +55,6 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         "row_tiles": row_tiles,
         "cut_cost": cut_cost,
         "rope_bytes": cache.rope.item_bytes if cache.rope else 0,
-        "key_policy": _EVICT_FIRST if is_streamed else _EVICT_NORMAL,
         "causal": int(problem.causal),
         "scale": Scalar("scale"),
     }
@@ -65,7 +63,9 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     if kernel.config.get("gathers"):
         arguments |= gather_arguments(problem)
     else:
+        is_streamed = row_tiles == cluster and split_kv.most_splits > 1
         arguments |= map_arguments(builder, problem, kernel, rows)
+        arguments["key_policy"] = _EVICT_FIRST if is_streamed else _EVICT_NORMAL
     builder.launch(kernel, split_kv.partitions * row_tiles, arguments, cluster)
     if problem.splits:
         plan_combine(builder, split_kv, problem.out, problem.lse, requests.tokens)
@@ -94,18 +94,33 @@ def _choose_tile(builder: PlanBuilder, problem: LatentProblem) -> Kernel:
 def _choose_loads(
     builder: PlanBuilder, problem: LatentProblem, like: Kernel, row_tiles: int
 ) -> Kernel:
-    """TMA where it is able and faster. Row tiles go in pairs, which halves what they read of L2."""
+    """TMA where it is able and faster. Row tiles go in pairs, which share loads and widening."""
+    cache, heuristics = problem.cache, builder.heuristics
+    is_fp8 = cache.latent.item_bytes == 1
     settings = {name: like.config[name] for name in ("dtype", "latent_dim")}
+    if problem.is_sparse or not cache.is_plain:
+        settings["gathers"] = True
     built = candidates(builder.device, Need((like.family,), tuple(settings.items())))
-    must_gather = problem.is_sparse or not problem.cache.is_plain
-    has_small_pages = key_run(problem, like) < builder.heuristics.mla_least_key_run
-    gathers = must_gather or (has_small_pages and any(k.config.get("gathers") for k in built))
-    gains = not gathers or problem.cache.latent.item_bytes == 1
-    can_pair = gains and any(
-        k.config.get("gathers") == gathers and k.size("cluster") == 2 for k in built
+    gathers = "gathers" in settings or key_run(problem, like) < heuristics.mla_least_key_run
+    # On an H100, pairs that gather 16-bit rows were 3 to 9% slower than lone thread blocks.
+    pairs = heuristics.mla_pairs and row_tiles % 2 == 0 and (is_fp8 or not gathers)
+    halves = is_fp8 and cache.group_scales is None
+    able = [
+        kernel
+        for kernel in built
+        if (halves or not kernel.config.get("half_latents"))
+        and (row_tiles % kernel.size("cluster") == 0)
+    ]
+    if not able:
+        return builder.kernel(like.family, **settings, half_latents=False, cluster=1)
+    return min(
+        able,
+        key=lambda kernel: (
+            kernel.config["gathers"] != gathers,
+            bool(kernel.config.get("half_latents")) != halves,
+            kernel.size("cluster") != 1 + pairs,
+        ),
     )
-    cluster = 2 if builder.heuristics.mla_pairs and can_pair and row_tiles % 2 == 0 else 1
-    return builder.kernel(like.family, **settings, gathers=gathers, cluster=cluster)
 
 
 def _plan_requests(builder: PlanBuilder, problem: LatentProblem, tile_rows: int) -> _Requests:
