@@ -164,8 +164,9 @@ def _mla(kernel: Kernel) -> Iterator[Case]:
     heads = kernel.size("tile_rows") * int(kernel.config.get("cluster", 1)) // 2 - 1
     common = {"scale": sum(widths) ** -0.5, "return_lse": True}
 
+    is_half, is_thin = kernel.config.get("half_latents"), kernel.family == "mla_thin_fp8"
     is_paired = kernel.config["gathers"] and kernel.config.get("cluster") == 2
-    usual = FP8 if is_paired or kernel.family == "mla_thin_fp8" else dtype
+    usual = FP8 if is_half or is_thin or is_paired else dtype
 
     def operands(tokens: tuple[int, ...], cache: tuple[int, int], stored: str = usual) -> Any:
         queries = [Random((*tokens, heads, width), dtype, _PEAKED) for width in widths]
@@ -177,7 +178,8 @@ def _mla(kernel: Kernel) -> Iterator[Case]:
     cache, table = _paging(200, 9)
     paging: dict[str, Any] = {"cache_seqlens": _ints(200, 9), "page_table": table}
     if kernel.config["gathers"]:
-        scales = {"latent_scale": 0.7, "rope_scale": 0.4}
+        by_row = np.full((*cache, widths[0] // 128), 0.5, np.float32)
+        scales = {"latent_scale": 0.7 if is_half else by_row, "rope_scale": 0.4}
         yield case("FP8 pages", operands((2, 2), cache, FP8), **paging, **scales, num_splits=1)
     else:
         yield case("contiguous", operands((2, 2), (2, 200)), num_splits=1)

@@ -84,11 +84,12 @@ class Heuristics:
     mla_least_key_run: int = 8
     mla_pairs: bool = True
     mla_most_thin_rows: int = 16  # of a request, for the kernel that widens FP8 in registers
-    # What a split of MLA costs, as keys: in all, and for each query row of its tile.
+    # What a split of MLA costs, as keys: in all, and for each query row of its tile. With 64 rows,
+    # a ragged batch was 3% faster with 320 than with 128: stores queue behind the loads.
     mla_split_keys: int = 128
     mla_split_keys_per_row: int = 3
     # What it costs an MLA call to have any cuts, likewise. With 128 requests of 4,096 keys they
-    # added 10 µs at 16 heads, and 24 µs at 128.
+    # added 10 µs at 16 heads, and 20 µs at 128.
     mla_cut_keys: int = 192
     mla_cut_keys_per_row: int = 7
     # With this many tokens for each partition, sparse MLA never cuts one.
