@@ -19,7 +19,7 @@ _INTRODUCTION = f"""\
 <!-- Generated from manifest.toml by `{COMMAND}`. -->
 
 The wheel's {{count}} kernels, by family. A row stands for every combination of its cells. `sm_80`
-kernels run on compute capability 8.x (Ampere and Ada), and `sm_90` kernels on 9.0 (Hopper).
+kernels run on compute capability 8.0, 8.6 and 8.9, and `sm_90` kernels on 9.0 (Hopper).
 
 Only choices made at compile time appear here. Other options are arguments of these kernels, and a
 head dim that is not listed can use a wider kernel: [the API](api.md) says what each function takes,
