@@ -13,7 +13,7 @@ from aot_attention import DriverError
 from checking import check, normal, run, upload
 from ptx_emulator import Deadlock, EmulationError, MemoryFault, Unsupported
 from ptx_emulator.parser import parse
-from races.calls import CALLS
+from races.calls import CALLS, WITHOUT_ASYNC_PROXY
 
 WRONG_VALUES = "values are wrong"
 PROXY_FENCE = re.compile(r"(@%?\w+ )?fence\.proxy\.async[^;]*;")
@@ -167,7 +167,11 @@ def test_each_proxy_fence_is_missed(arch, driver, testbed, rng, name):
     for call in calls:
         call()
     texts = {(testbed.kernels / f"{launch.name}.ptx").read_text() for launch in driver.launches}
-    [fences] = [found for text in texts if (found := PROXY_FENCE.findall(text))]
+    fenced = [found for text in texts if (found := PROXY_FENCE.findall(text))]
+    if name in WITHOUT_ASYNC_PROXY:
+        assert not fenced
+        return
+    [fences] = fenced
     for index in range(len(fences)):
         driver.edit_ptx = _without_fence(index)
         with pytest.raises(DriverError):

@@ -82,10 +82,10 @@ def _sparse(rng, size):
     return Call("sparse_attend", "selected_attention", (q, k, v, indices), {"return_lse": True})
 
 
-def _backward(rng, size, dim, value_dim=128, **options):
+def _backward(rng, size, dim, value_dim=128, dtype=DTYPE, **options):
     """The LSE need not be the forward pass's, only as large."""
     q, k, v, out, grad_out = (
-        normal(rng, (1, 300 * size, size, width), DTYPE) for width in [dim] * 2 + [value_dim] * 3
+        normal(rng, (1, 300 * size, size, width), dtype) for width in [dim] * 2 + [value_dim] * 3
     )
     lse = np.full((1, size, 300 * size), 8, np.float32)
     args = (grad_out, q, k, v, out, lse)
@@ -117,9 +117,11 @@ CALLS = {
     "backward-late-dq": partial(_backward, dim=64, value_dim=64),
     "backward-192": partial(_backward, dim=192),
     "backward-two-sweeps": partial(_backward, dim=256, value_dim=256),
+    "backward-float32": partial(_backward, dim=128, dtype="float32"),
     "backward-512": partial(_backward, dim=512, value_dim=512),
     "backward-wide": partial(_backward, dim=192, softcap=30.0),
 }
+WITHOUT_ASYNC_PROXY = ["forward-float32", "backward-float32", "backward-512"]
 HOPPER_ONLY = [name for name in CALLS if name.startswith("forward") and "fp8" in name]
 HOPPER_ONLY += ["backward-late-dq", "backward-192", "backward-two-sweeps"]
 ON_BOTH_ARCHITECTURES = [

@@ -11,7 +11,6 @@ from ...hardware.formats import ELEMENT_BYTES
 from ...hardware.shared_memory import Arena, SharedTile
 from .. import steps, tile, workspace
 
-COLUMN_WARPS = 4  # This many warps divide each 64 columns of dQ.
 STEP_SLOTS = 2
 
 
@@ -26,6 +25,8 @@ class Config:
     modifiers: bool = True  # softcap, ALiBi and bias, as run-time branches
     # Whether a step's buffers have two stages, so that it needs one barrier and not two.
     pipelined: bool = field(default=False, repr=False)
+    # Whether warps divide the columns that S and dP sum over, and not the queries.
+    divides_sums: bool = field(default=False, repr=False)
     min_blocks: int = field(default=1, repr=False)
     arch: str = field(default="sm_80", repr=False)
 
@@ -39,7 +40,17 @@ class Config:
             "a team's warps must each have a multiple of 32 columns": not (
                 self.head_dim % (32 * self.team) or self.value_dim % (32 * self.team)
             ),
-            "tile_rows must be at least 32 for 8 warps": self.tile_rows >= 4 * self.warps,
+            "head_dim must have 16 columns for each warp of a band": not (
+                self.head_dim % self.dq_pitch
+            ),
+            "divides_sums needs teams, equal head dims, and 32 columns for each owner": (
+                not self.divides_sums
+                or (
+                    self.team > 1
+                    and self.head_dim == self.value_dim
+                    and self.head_dim % (32 * self.owners) == 0
+                )
+            ),
             "tile_keys * team must be 64 or 128": self.tile_keys * self.team in (64, 128),
             "pipelined needs a team of 1, and no modifiers": not (
                 self.pipelined and (self.team > 1 or self.modifiers)
@@ -59,13 +70,29 @@ class Config:
 
     @property
     def scorers(self) -> int:
-        """The warps of a team that compute S and dP. Each needs a band of queries."""
+        """The warps of a team that compute P and dS. Each needs a band of queries."""
         return min(self.team, self.tile_rows // workspace.ROWS)
 
     @property
+    def key_bands(self) -> int:
+        """Of 16 keys, in a warp's dK and dV. With two, it splits a third fewer float32 operands."""
+        return 2 if self.dtype == "float32" and self.divides_sums and self.tile_keys > 16 else 1
+
+    @property
+    def owners(self) -> int:
+        """The warps that have the same keys' dK and dV, and take turns at 32 columns."""
+        return self.team * self.key_bands
+
+    @property
+    def dq_pitch(self) -> int:
+        """A warp computes 16 of every so many columns of dQ."""
+        bands = self.tile_rows // workspace.ROWS
+        return max(64, 16 * self.warps * min(self.key_bands, bands) // bands)
+
+    @property
     def dq_passes(self) -> list[range]:
-        """Each has the starts of the groups of 64 columns of dQ that are in registers at once."""
-        starts = range(0, self.head_dim, 64)
+        """Each has the starts of the pitches of dQ that are in registers at once."""
+        starts = range(0, self.head_dim, self.dq_pitch)
         count = 4 if self.head_dim * self.item_bytes <= 512 else 2
         return [starts[first : first + count] for first in range(0, len(starts), count)]
 
@@ -102,9 +129,16 @@ class SharedStorage(Arena):
         self.v = self._matrix(config.tile_keys, config.value_dim)
         self.q = self._matrix(config.tile_rows, config.head_dim, stages)
         self.grad_out = self._matrix(config.tile_rows, config.value_dim, stages)
-        self.ds = self._matrix(config.tile_keys, config.tile_rows, stages)
-        if config.team > 1:
-            self.p = self._matrix(config.tile_keys, config.tile_rows)
+        if config.divides_sums:
+            # One for each owner: the terms of S and of dP in turn, for a run of the columns.
+            layout = SharedTile(config.tile_keys, 4 * config.tile_rows)
+            self.terms = [Matrix(layout, self._take(layout.size)) for _ in range(config.owners)]
+        if config.divides_sums and config.dtype == "float32":
+            self.p, self.ds = self.terms[:2]  # A warp writes over only the terms that it has read.
+        else:
+            self.ds = self._matrix(config.tile_keys, config.tile_rows, stages)
+            if config.team > 1:
+                self.p = self._matrix(config.tile_keys, config.tile_rows)
         self.band_bytes = config.tile_rows // workspace.ROWS * workspace.STATISTICS_BYTES
         self.statistics = self._take(self.band_bytes * stages)
         self.record = self._take(tile.RECORD_BYTES)

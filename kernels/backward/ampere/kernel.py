@@ -33,7 +33,7 @@ from ..tile import (
 )
 from .config import STEP_SLOTS, Config, SharedStorage, Stage
 from .loader import await_loads, load_keys, load_step
-from .products import Float32Products, Products
+from .products import SCORES, WEIGHT_GRADIENTS, Float32Products, Products
 
 
 def declare(config: Config) -> Declaration:
@@ -69,27 +69,34 @@ class Warp(Traced):
         self.products = own = products(config, shared, warp)
         self.softmax = Softmax(config, p, own.key, own.query, own.queries)
         self.dk, self.dv = (
-            zeros(dim // config.team) for dim in (config.head_dim, config.value_dim)
+            [zeros(dim // config.owners) for _ in own.owned_keys]
+            for dim in (config.head_dim, config.value_dim)
         )
-        self.grad_k, self.grad_v = (
-            KeyGradient(config.dtype, p, name, own.key, 32 * own.member, 32 * config.team)
-            for name in ("grad_k", "grad_v")
-        )
+        self.gradients = [
+            KeyGradient(config.dtype, p, name, key, 32 * own.owner, 32 * config.owners)
+            for name in ("grad_v", "grad_k")
+            for key in own.owned_keys
+        ]
 
     @cute.jit
     def run(self) -> None:
         record = self.claim(Int32(0))
         while read_tile(self.shared.record).steps >= 0:
             tile = read_tile(self.shared.record)
-            self.dk.fill(0.0)
-            self.dv.fill(0.0)
+            self.clear()
             if tile.steps > 0:
                 self.sweep(tile)
-            tile = read_tile(self.shared.record)
-            self.grad_v.store(tile, self.dv)
-            self.grad_k.store(tile, self.dk)
+            self.store(read_tile(self.shared.record))
             cute.arch.barrier()
             record = self.claim(record)
+
+    def clear(self) -> None:
+        for sums in self.dk + self.dv:
+            sums.fill(0.0)
+
+    def store(self, tile: Tile) -> None:
+        for gradient, sums in zip(self.gradients, self.dv + self.dk, strict=True):
+            gradient.store(tile, sums)
 
     @cute.jit
     def sweep(self, tile: Tile) -> None:
@@ -133,6 +140,9 @@ class Warp(Traced):
     @cute.jit
     def add_key_gradients(self, constants: Constants, step: Step, stage: Stage) -> None:
         config, shared, products = self.config, self.shared, self.products
+        if const_expr(config.divides_sums):
+            products.share_terms(stage)
+            cute.arch.barrier()
         if (products.member < config.scorers) | (config.scorers == config.team):
             self.differentiate(constants, step, stage)
         if const_expr(config.team == 1):
@@ -144,15 +154,15 @@ class Warp(Traced):
 
     def differentiate(self, constants: Constants, step: Step, stage: Stage) -> None:
         """Computes the warp's part of P and dS."""
-        shared, products, softmax = self.shared, self.products, self.softmax
+        products, softmax = self.products, self.softmax
         softmax.begin_step(stage.statistics)
         is_plain = softmax.is_plain(constants, step)
-        scores = products.score(shared.k, stage.q)
+        scores = products.score(SCORES, stage)
         softmax.exponentiate(constants, step, stage.statistics, is_plain, scores)
         softmax.round_weights(scores)
         if not self.config.has_extras:
             self.use_weights(stage)
-        dp = products.score(shared.v, stage.grad_out)
+        dp = products.score(WEIGHT_GRADIENTS, stage)
         softmax.differentiate(constants, step, stage.statistics, scores, dp)
         if self.config.has_extras:
             softmax.drop_weights(constants, step)
@@ -190,7 +200,7 @@ class Warp(Traced):
 
     @cute.jit
     def add_to_bands(self, rows: workspace.DqRows, column: Int32, sums: Constexpr) -> None:
-        """Each band's sums are 16 columns of every 64, from `column` on."""
+        """Each band's sums are 16 columns of every pitch, from `column` on."""
         if rows.count >= len(sums) * workspace.ROWS:
             for index in range_constexpr(len(sums)):
                 self.add_to_band(rows.after(index, self.config.head_dim), column, sums[index])
@@ -210,7 +220,7 @@ class Warp(Traced):
         first = column * (workspace.FRAGMENT_BYTES // 8) + cute.arch.lane_idx() * (4 * words)
         own = rows.address + Int64(first)
         for i in range(0, cute.size(values), words):
-            fragment = i // 8 * 8 + i // 4 % 2
+            fragment = i // 8 * (self.config.dq_pitch // 8) + i // 4 % 2
             run = [values[i + word] for word in range(words)]
             memory.atomic_add(own + (fragment * workspace.FRAGMENT_BYTES + i % 4 * 128), *run)
 
@@ -219,4 +229,5 @@ class Warp(Traced):
         own = workspace.short_band_rows(rows, self.config.head_dim)
         for i in range(cute.size(values) // 4):
             fragment = [values[4 * i + word] for word in range(4)]
-            workspace.add_to_short_band(own, i // 2 * 64 + i % 2 * 8, fragment, words=1)
+            along = i // 2 * self.config.dq_pitch + i % 2 * 8
+            workspace.add_to_short_band(own, along, fragment, words=1)

@@ -1,12 +1,14 @@
 """A warp's mma.sync products. An accumulator is 16 rows, as fragments of 8 columns."""
 
-from operator import itemgetter
+from functools import reduce
+from operator import add, itemgetter
 
 from cutlass import Int32, cute
 
 from aot_build.declaration import Traced
 
 from ...common import float32_products
+from ...common.float32_products import Bands
 from ...common.products import (
     Operands,
     add_scores,
@@ -17,11 +19,14 @@ from ...common.products import (
     lane_down,
 )
 from ...hardware import memory
-from ...hardware.fragments import zeros
+from ...hardware.fragments import by_rows, pack_as_operand, zeros
 from ...hardware.mma import multiply
+from ...hardware.ptx import as_float, select
 from ...hardware.shared_memory import SharedTile
 from ...hardware.target import target_of
-from .config import COLUMN_WARPS, Config, Matrix, SharedStorage
+from .config import Config, Matrix, SharedStorage, Stage
+
+SCORES, WEIGHT_GRADIENTS = range(2)  # S and dP
 
 
 class Products(Traced):
@@ -31,52 +36,85 @@ class Products(Traced):
         self.member = warp >> (teams.bit_length() - 1)
         self.key = (warp & (teams - 1)) * 16  # the warp's first key in the tile
         self.queries = config.tile_rows // config.scorers  # the warp's columns of S and dP
-        self.query = self.member * self.queries
-        # The warp computes these bands of dQ, and 16 columns of every 64.
-        self.bands = config.tile_rows // 16 * COLUMN_WARPS // config.warps
-        self.band, self.column = (warp >> 2) * self.bands, (warp & 3) * 16
+        self.query = (self.member & (config.scorers - 1)) * self.queries
+        # It has dK and dV for the bands of 16 keys that start here, and for its turns of columns.
+        groups = teams // config.key_bands
+        self.owner, first = warp >> (groups.bit_length() - 1), (warp & (groups - 1)) * 16
+        self.owned_keys = [first * config.key_bands + 16 * i for i in range(config.key_bands)]
+        # The warp computes these bands of dQ, and 16 columns of every pitch.
+        across = config.dq_pitch // 16
+        self.bands = config.tile_rows // 16 * across // config.warps
+        self.band = (warp >> (across.bit_length() - 1)) * self.bands
+        self.column = (warp & (across - 1)) * 16
 
-    def score(self, keys: Matrix, queries: Matrix) -> cute.Tensor:
+    def score(self, product: int, stage: Stage) -> cute.Tensor:
         """Returns the warp's keys times its queries: S or dP, transposed."""
-        sums = zeros(self.queries)
-        left = in_shared(keys.tile, keys.address + lane_down(keys.tile, self.key))
-        right = queries.address + lane_along(queries.tile, self.query)
-        self._add_scores(sums, left, queries.tile, right)
+        if self._config.divides_sums:
+            return self._sum_terms(self._shared.terms[product::2])
+        keys, queries = self._factors(stage)[product]
+        sums, right = zeros(self.queries), queries.address + lane_along(queries.tile, self.query)
+        self._add_scores([(sums, _rows(keys, self.key))], queries.tile, right)
         return sums
+
+    def share_terms(self, stage: Stage) -> None:
+        """Even owners take a run of the columns of S each, and odd ones of dP, for all queries."""
+        config, first = self._config, self._shared.terms[0]
+
+        def run_of(even: Matrix, odd: Matrix) -> Matrix:
+            run = SharedTile(even.tile.rows, even.tile.row_bytes * 2 // config.owners)
+            start = select((self.owner & 1) == 0, even.address, odd.address)
+            return Matrix(run, start + (self.owner >> 1) * run.size)
+
+        keys, queries = map(run_of, *self._factors(stage))
+        bands = [(zeros(config.tile_rows), _rows(keys, key)) for key in self.owned_keys]
+        self._add_scores(bands, queries.tile, queries.address + lane_along(queries.tile))
+        target = Matrix(first.tile, first.address + self.owner * first.tile.size)
+        for key, (sums, _) in zip(self.owned_keys, bands, strict=True):
+            words = cute.make_rmem_tensor(cute.size(sums), Int32)
+            pack_as_operand("float32", by_rows(sums), words)
+            _store_operand(words, target, key, 0)
 
     def share(self, words: cute.Tensor, target: Matrix) -> None:
         """Stores P or dS as (keys, queries)."""
-        lane = cute.arch.lane_idx()
-        own = target.at(
-            self.key + (lane >> 2), self.query * self._config.item_bytes + (lane & 3) * 4
-        )
-        for i in range(cute.size(words)):
-            memory.store(target.tile.moved(own, i % 2 * 8, i // 2 * 16), words[i])
+        _store_operand(words, target, self.key, self.query * self._config.item_bytes)
 
-    def accumulate(self, sums: cute.Tensor, source: cute.Tensor | Matrix, queries: Matrix) -> None:
-        """Adds P or dS times the queries' rows. A team's warps take turns at 32 columns."""
+    def accumulate(
+        self, sums: list[cute.Tensor], source: cute.Tensor | Matrix, queries: Matrix
+    ) -> None:
+        """Adds P or dS times the queries' rows, for each band of the owned keys."""
         if isinstance(source, Matrix):
-            left = in_shared(source.tile, source.address + lane_down(source.tile, self.key))
+            lefts = [_rows(source, key) for key in self.owned_keys]
         else:
-            left = in_registers(source)
-        self._add_values(sums, left, queries)
+            lefts = [in_registers(source)]
+        self._add_values(list(zip(sums, lefts, strict=True)), queries)
 
     def query_gradients(self, ds: Matrix, starts: range) -> list[cute.Tensor]:
-        """dS times some groups of 64 columns of K, for each of the warp's bands."""
+        """dS times some pitches of the columns of K, for each of the warp's bands."""
         sums = [zeros(16 * len(starts)) for _ in range(self.bands)]
         self._add_query_gradients(sums, ds, starts)
         return sums
 
+    def _factors(self, stage: Stage) -> list[tuple[Matrix, Matrix]]:
+        return [(self._shared.k, stage.q), (self._shared.v, stage.grad_out)]
+
+    def _sum_terms(self, terms: list[Matrix]) -> cute.Tensor:
+        sums = zeros(self.queries)
+        for step in range(self.queries // 8):
+            loaded = [_rows(matrix, self.key, 4 * self.query)(step) for matrix in terms]
+            for i, words in enumerate(zip(*loaded, strict=True), 4 * step):
+                by_rows(sums)[i % 2, i // 2] = reduce(add, map(as_float, words))
+        return sums
+
     def _byte_of(self, column: int) -> int:
         """Where one of the warp's columns of dK or dV lies in a row, from its first one."""
-        return self._config.item_bytes * (column // 32 * 32 * self._config.team + column % 32)
+        return self._config.item_bytes * (column // 32 * 32 * self._config.owners + column % 32)
 
-    def _add_scores(self, sums: cute.Tensor, left: Operands, tile: SharedTile, own: Int32) -> None:
-        add_scores(self._config.dtype, sums, left, tile, own)
+    def _add_scores(self, bands: Bands, tile: SharedTile, own: Int32) -> None:
+        add_scores(self._config.dtype, *bands[0], tile, own)
 
-    def _add_values(self, sums: cute.Tensor, left: Operands, queries: Matrix) -> None:
-        right = queries.address + lane_down(queries.tile, byte=self.member * 64)
-        add_values(self._config.dtype, sums, left, queries.tile, right, byte_of=self._byte_of)
+    def _add_values(self, bands: Bands, queries: Matrix) -> None:
+        right = queries.address + lane_down(queries.tile, byte=self.owner * 64)
+        add_values(self._config.dtype, *bands[0], queries.tile, right, byte_of=self._byte_of)
 
     def _add_query_gradients(self, sums: list[cute.Tensor], ds: Matrix, starts: range) -> None:
         """The bands share each load of K."""
@@ -99,14 +137,13 @@ class Products(Traced):
 class Float32Products(Products):
     """P and dS lie in shared memory as in an operand: each 8 queries have the even first."""
 
-    def _add_scores(self, sums: cute.Tensor, left: Operands, tile: SharedTile, own: Int32) -> None:
-        float32_products.add_scores(target_of(self._config), sums, left, tile, own)
+    def _add_scores(self, bands: Bands, tile: SharedTile, own: Int32) -> None:
+        float32_products.add_scores(target_of(self._config), bands, tile, own)
 
-    def _add_values(self, sums: cute.Tensor, left: Operands, queries: Matrix) -> None:
-        right = queries.address + float32_products.lane_across(queries.tile, self.member * 128)
-        float32_products.add_values(
-            target_of(self._config), sums, left, queries.tile, right, self._byte_of
-        )
+    def _add_values(self, bands: Bands, queries: Matrix) -> None:
+        right = queries.address + float32_products.lane_across(queries.tile, self.owner * 128)
+        target = target_of(self._config)
+        float32_products.add_values(target, bands, queries.tile, right, self._byte_of, in_two=True)
 
     def _add_query_gradients(self, sums: list[cute.Tensor], ds: Matrix, starts: range) -> None:
         k = self._shared.k
@@ -122,5 +159,18 @@ class Float32Products(Products):
 
         bands = [(band_sums, left(self.band + i)) for i, band_sums in enumerate(sums)]
         float32_products.add_products(
-            target_of(self._config), bands, self._config.tile_keys // 8, right
+            target_of(self._config), bands, self._config.tile_keys // 8, right, in_two=True
         )
+
+
+def _rows(matrix: Matrix, first: Int32, byte: Int32 | int = 0) -> Operands:
+    """16 of its rows as A, from that byte on."""
+    return in_shared(matrix.tile, matrix.address + lane_down(matrix.tile, first, byte))
+
+
+def _store_operand(words: cute.Tensor, target: Matrix, first: Int32, byte: Int32 | int) -> None:
+    """Stores what `_rows` loads."""
+    lane = cute.arch.lane_idx()
+    own = target.at(first + (lane >> 2), byte + (lane & 3) * 4)
+    for i in range(cute.size(words)):
+        memory.store(target.tile.moved(own, i % 2 * 8, i // 2 * 16), words[i])

@@ -24,6 +24,7 @@ class Config:
     team: int = 1  # warps that share 16 rows, and take the boxes of the columns in turn
     stages: int = 2  # of K and of V
     min_blocks: int = 1
+    wgmma: bool = False  # whether two warpgroups multiply, each as one member of every team
 
     def __post_init__(self) -> None:
         rules = {
@@ -31,6 +32,8 @@ class Config:
             "tile_rows must be 32, 64 or 128": self.tile_rows in (32, 64, 128),
             "tile_keys must be 16, 32 or 64": self.tile_keys in (16, 32, 64),
             "stages must be 1 or 2": self.stages in (1, 2),
+            "wgmma needs 16 bits, 64 rows, a team of 2 and 2 stages": not self.wgmma
+            or (not self.is_float32 and (self.tile_rows, self.team, self.stages) == (64, 2, 2)),
             "a row must have a multiple of 128 bytes for each warp of a team": (
                 self.tile.row_bytes % (BOX_BYTES * self.team) == 0
             ),

@@ -6,10 +6,11 @@ warp multiplies its own, the team adds up those terms through shared memory, and
 same softmax on the sums.
 
 Each turn of the main loop multiplies one block of keys, and loads those of later turns. The first
-turns, as many as there are stages, only load.
+turns, as many as there are stages, only load. With wgmma, the loads are issued while the tensor
+cores work.
 """
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, const_expr, cute
 
 from aot_build.declaration import Declaration, Parameters
 
@@ -19,14 +20,14 @@ from ...common.mask import MASK
 from ...common.parameters import MODIFIERS, OUTPUT, SCALES, TILING, strided
 from ...common.patterns import PATTERNS
 from ...common.split_table import SPLITS
-from ...hardware import memory
+from ...hardware import memory, wgmma
 from ...hardware.fragments import THREAD_ROWS, zeros
 from ...hardware.target import target_of
 from ...hardware.warp import uniform
 from .config import Config, SharedStorage
 from .loader import FP8_CACHE, KEYS, Loader
 from .output import store_row
-from .products import Products
+from .products import Products, WarpgroupProducts
 from .softmax import WarpRows
 from .tile import find_work, read_tile, write_records
 from .walk import NO_BLOCK, Walk
@@ -75,27 +76,42 @@ def run(config: Constexpr, p: Parameters) -> None:
 @cute.jit
 def _attend(config: Constexpr, p: Parameters, shared: SharedStorage) -> None:
     warp = uniform(Int32(cute.arch.warp_idx()))
-    rows = WarpRows(config, p, shared, (warp >> (config.team // 2)) * 16)
-    products, walk = Products(config, p, shared, warp), Walk(config, p, shared)
+    if const_expr(config.wgmma):
+        warp = (warp & 3) * 2 + (warp >> 2)  # A team has one warp of each warpgroup.
+    rows, walk = (
+        WarpRows(config, p, shared, (warp >> (config.team // 2)) * 16),
+        Walk(config, p, shared),
+    )
+    products = (Products, WarpgroupProducts)[config.wgmma](config, p, shared, warp)
     loader = Loader(config, p, shared, walk.wanted)
     _load_queries(config, p, rows, products)
 
     # The first keys of this turn's block, and of the last one whose K is on its way.
     key, last, turn = Int32(NO_BLOCK), Int32(NO_BLOCK), Int32(0)
     while (turn < config.stages) | (key >= 0):
-        is_seen, scores = rows.see_any(key), zeros(config.tile_keys)
+        is_seen = key >= 0 if const_expr(config.wgmma) else rows.see_any(key)
+        scores = zeros(config.tile_keys)
         loader.finish("k", turn, key)  # Every warp is done with the last V, and its team's terms.
-        loader.start("v", turn + (config.stages - 1), last)
+        if const_expr(not config.wgmma):
+            loader.start("v", turn + (config.stages - 1), last)
         if is_seen:
             products.score(scores, shared.slot("k", turn))
+        if const_expr(config.wgmma):
+            loader.start("v", turn + 1, last)
+            wgmma.wait(0)
+        products.share(scores)
 
         upcoming = walk.take()
         loader.finish("v", turn, key)  # Every warp is done with K, and has shared its terms.
-        loader.start("k", turn, upcoming)
+        if const_expr(not config.wgmma):
+            loader.start("k", turn, upcoming)
         if is_seen:
             products.sum_over_team(scores)
             rows.weigh(scores, key, products.output)
             products.accumulate(scores, shared.slot("v", turn))
+        if const_expr(config.wgmma):
+            loader.start("k", turn, upcoming)
+            wgmma.wait(0)
         key, last, turn = (upcoming, last)[config.stages - 1], upcoming, turn + 1
 
     for r in THREAD_ROWS:

@@ -58,6 +58,8 @@ class Loader(Traced):
         if const_expr(not self._config.is_float32):
             if (self._p.kv_bytes == 1) & (key >= 0) & self._takes_part():
                 self._widen(self._shared.slot(name, turn))
+        if const_expr(self._config.wgmma):
+            memory.fence_async_proxy()
         cute.arch.barrier()
 
     def _takes_part(self) -> bool:

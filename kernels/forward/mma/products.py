@@ -11,8 +11,9 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 from aot_build.declaration import Parameters, Traced
 
 from ...common import float32_products
-from ...common.products import Operands, add_scores, add_values, in_registers, lane_along, lane_down
-from ...hardware import memory
+from ...common.products import add_scores, add_values, in_registers, lane_along, lane_down
+from ...hardware import memory, wgmma
+from ...hardware.formats import ELEMENT_TYPES
 from ...hardware.fragments import by_rows, columns_of, pack_as_operand, transpose_across_row, zeros
 from ...hardware.shared_memory import SharedTile
 from ...hardware.target import target_of
@@ -54,11 +55,16 @@ class Products(Traced):
 
     @cute.jit
     def score(self, scores: cute.Tensor, slot: Int32) -> None:
-        """Adds the warp's terms to `scores`, and leaves them for its team too."""
+        """Adds the warp's terms to `scores`."""
         for box in range_constexpr(self.boxes):
             if self.column_of(box) < self._p.key_width:
                 self._score_box(scores, box, self._address_of(slot, box))
-        self._share(scores)
+
+    def share(self, scores: cute.Tensor) -> None:
+        """Leaves the warp's terms for its team."""
+        if self._config.team > 1:
+            for first in range(0, cute.size(scores), 4):
+                memory.store(self._terms(self._warp, first), *(scores[first + i] for i in range(4)))
 
     def sum_over_team(self, scores: cute.Tensor) -> None:
         """All members get the same bits: two terms commute, and four are added in one order."""
@@ -89,28 +95,45 @@ class Products(Traced):
             address + lane_along(self._box),
         )
         if self._config.is_float32:
-            float32_products.add_scores(target_of(self._config), scores, queries, self._box, own)
+            float32_products.add_scores(
+                target_of(self._config), [(scores, queries)], self._box, own
+            )
         else:
             add_scores(self._config.dtype, scores, queries, self._box, own)
 
-    def _as_operand(self, weights: cute.Tensor) -> Operands:
+    def _as_operand(self, weights: cute.Tensor) -> cute.Tensor:
         words = cute.make_rmem_tensor(cute.size(weights) * self._config.item_bytes // 4, Int32)
         pack_as_operand(self._config.dtype, by_rows(weights), words)
-        return in_registers(words)
+        return words
 
-    def _accumulate_box(self, weights: Operands, box: int, address: Int32) -> None:
-        sums, tile = self.output_of(box), self._box
+    def _accumulate_box(self, words: cute.Tensor, box: int, address: Int32) -> None:
+        sums, weights, tile = self.output_of(box), in_registers(words), self._box
         if self._config.is_float32:
             own = address + float32_products.lane_across(tile)
-            float32_products.add_values(target_of(self._config), sums, weights, tile, own)
+            float32_products.add_values(target_of(self._config), [(sums, weights)], tile, own)
         else:
             add_values(self._config.dtype, sums, weights, tile, address + lane_down(tile))
-
-    def _share(self, scores: cute.Tensor) -> None:
-        if self._config.team > 1:
-            for first in range(0, cute.size(scores), 4):
-                memory.store(self._terms(self._warp, first), *(scores[first + i] for i in range(4)))
 
     def _terms(self, warp: Int32, element: int) -> Int32:
         own = self._shared.terms + warp * self._shared.term_bytes + cute.arch.lane_idx() * 16
         return own + element * 128
+
+
+class WarpgroupProducts(Products):
+    """`score` and `accumulate` only issue their products, for all the rows of the tile."""
+
+    def _score_box(self, scores: cute.Tensor, box: int, address: Int32) -> None:
+        words = 4 * _BOX_STEPS
+        queries = cute.make_tensor(self._queries.iterator + words * box, cute.make_layout(words))
+        self._start(scores, queries, address, transposed=False)
+
+    def _accumulate_box(self, words: cute.Tensor, box: int, address: Int32) -> None:
+        self._start(self.output_of(box), words, address, transposed=True)
+
+    def _start(self, sums: cute.Tensor, a: cute.Tensor, b: Int32, *, transposed: bool) -> None:
+        element, columns = ELEMENT_TYPES[self._config.dtype], 2 * cute.size(sums)
+        product = wgmma.Product(element, columns, a_in_registers=True, transposed=transposed)
+        product.result = cute.make_tensor(sums.iterator, product.result.layout)
+        right = product.shared_b(b, self._box, 1)[None, 0, None, 0]
+        product.start(product.register_a(a), right, accumulate=True)
+        wgmma.commit()

@@ -12,7 +12,7 @@ from .core.selection import candidates_for
 from .decode.launch import plan_packed_decode
 from .forward.attention import plan_forward, read_varlen
 
-_WIDEST_HOPPER_HEAD = 256  # Wider heads have only an mma.sync forward kernel.
+_WIDEST_HOPPER_HEAD = 256  # Wider heads have only the `forward_mma` family.
 
 
 def plan_attention_varlen(call: Call) -> Plan:
