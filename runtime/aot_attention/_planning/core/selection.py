@@ -125,11 +125,12 @@ def _refusal(device: Device, need: Need, built: Sequence[Kernel]) -> str:
     text = f"this build has no {families} kernel for {device.name} ({device.arch})"
     text += f" with {', '.join(wanted)}." if wanted else "."
     if built:
-        nearest = min(built, key=lambda k: (len(_shortfalls(device, need, k)), _spare(need, k)))
+        fitting = [k for k in built if k.shared_bytes <= device.shared_bytes] or built
+        nearest = min(fitting, key=lambda k: (len(_shortfalls(device, need, k)), _spare(need, k)))
         reasons = " and ".join(_shortfalls(device, need, nearest))
         text += f" The nearest is {nearest.name}, which {reasons}."
     dtype = dict(need.settings).get("dtype")
     dtypes = dict.fromkeys(str(kernel.config.get("dtype")) for kernel in built)
     if built and dtype and dtype not in dtypes:
         return f"{text} Cast the queries to {' or '.join(dtypes)}, which it has kernels for."
-    return f"{text} Install the full wheel, or add the variant to the manifest and build again."
+    return f"{text} Change the call, or add the variant to the manifest and build again."
