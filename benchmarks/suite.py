@@ -42,6 +42,7 @@ _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "mla_fp8": _MLA | {"kv_dtype": "e4m3"},
     "sparse_mla": _MLA | {"function": "sparse_mla", "sq": 1, "page": 1},
 }
+_BOTH_DIRECTIONS = ("float32", "head_dim_512")  # groups that time each shape forward and backward
 # What no kernel exceeds by much: an H100's rates, to pick a unit.
 _NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 800e12, 3200e9
 
@@ -172,6 +173,7 @@ class Case:
             f"documents={len(self.documents)}": self.documents,
             f"dropout={self.dropout}": self.dropout,
             "fwd+bwd": self.with_forward,
+            "bwd": self.is_backward and self.group in _BOTH_DIRECTIONS,
             "bias": self.bias,
             "deterministic": self.deterministic,
             "rows=656": self.row_scales,
