@@ -51,16 +51,17 @@ def test_the_widest_heads_fit_small_shared_memory(arch, rng):
 
 @pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
 @pytest.mark.parametrize(
-    ("queries", "group", "dim", "is_small"),
+    ("queries", "group", "dim", "rows"),
     [
-        *[(1, 1, 24, True), (64, 1, 72, True), (16, 4, 192, True), (160, 1, 128, True)],
-        *[(65, 1, 128, False), (17, 4, 128, False), (160, 1, 192, False), (257, 1, 128, False)],
+        *[(1, 1, 24, 64), (64, 1, 72, 64), (16, 4, 192, 64), (160, 1, 128, 64)],
+        *[(65, 1, 128, 128), (17, 4, 128, 128), (160, 1, 192, 128), (257, 1, 128, 128)],
+        *[(160, 1, 120, 128), (128, 1, 72, 128), (160, 1, 72, 192)],
     ],
 )
-def test_small_tiles_take_what_leaves_large_ones_empty(arch, rng, queries, group, dim, is_small):
+def test_the_tile_follows_the_number_of_queries(arch, rng, queries, group, dim, rows):
     operands = Heads(group, 1, dim).batched(rng, queries, 70)
     [kernel] = check("attention", *operands, causal=True).kernels
-    assert (kernel.size("tile_rows") == 64) == is_small
+    assert kernel.size("tile_rows") == rows
 
 
 @pytest.mark.parametrize("dim", [24, 72])

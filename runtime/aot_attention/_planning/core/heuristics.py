@@ -23,10 +23,12 @@ class Heuristics:
     # A score's softmax takes as long as this many columns of the head dims: with it, kernels of 32,
     # 64 and 80 columns keep their measured proportions.
     softmax_columns: int = 256
-    # The time of a full tile of 64 rows over its share of a larger one's, with many keys: at head
-    # dim 128, and at 64, where three thread blocks share a multiprocessor.
-    small_tile_cost: float = 1.3
+    # The cost of a row in a tile of 64 over that in a larger one. With 2k keys it was 1.17 at head
+    # dim 128 and 1.19 at 256, and 1.0 at 64, where three thread blocks share a multiprocessor.
+    small_tile_cost: float = 1.2
     narrow_small_tile_cost: float = 1.1
+    # The same for a wider kernel with 128 rows, over one with 192.
+    wider_kernel_cost: float = 1.15
 
     # TMA loads pages that give boxes of at least this many rows. Smaller ones are gathered. At head
     # dim 128 the two are level at 32, or 8 with FP8, and TMA takes 26% longer at 16.

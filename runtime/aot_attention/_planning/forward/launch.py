@@ -1,5 +1,8 @@
 """Chooses the forward kernel, and hands the problem to the planner of its family."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 from ..._catalog import Kernel
 from ..._plan import Load
 from ..core.builder import PlanBuilder, ceil_div
@@ -51,20 +54,34 @@ def _choose_kernel(builder: PlanBuilder, problem: Problem) -> Kernel:
         return deciding(kernel).tile * kernel.size("tile_rows") * columns
 
     kernels = candidates_for(builder.device, problem, *_PLANNERS)
-    if small := _small_variant(builder, problem):
-        is_narrow = small.size("head_dim") <= _SMALL_TILE
-        slowdown = heuristics.narrow_small_tile_cost if is_narrow else heuristics.small_tile_cost
-        fits_mask = mask.block_mask is not None and mask.mask_block == _SMALL_TILE
-        saves = row_cost(small) * slowdown < row_cost(cheapest(kernels, deciding))
-        if saves or (fits_mask and small in kernels):
-            kernels = (small, *kernels)
+    least = row_cost(cheapest(kernels, deciding))
+    for other, slowdown in _lower_tiles(builder, problem, kernels):
+        if (cost := row_cost(other) * slowdown) < least:
+            kernels, least = (other, *kernels), cost
     return builder.choose(kernels, load, None if problem.is_packed else deciding)
 
 
-def _small_variant(builder: PlanBuilder, problem: Problem) -> Kernel | None:
-    """None if the lengths are packed, and so unknown, or if the call serves a cache."""
+def _lower_tiles(
+    builder: PlanBuilder, problem: Problem, usual: Sequence[Kernel]
+) -> Iterator[tuple[Kernel, float]]:
+    """Variants whose tiles may have fewer empty rows, each with what a row then costs.
+
+    Packed calls, whose lengths are unknown, have none, and nor have those that serve a cache.
+    """
     if problem.is_packed or problem.page_table is not None or problem.most_splits is None:
-        return None
-    if builder.call.options.get("sm_margin"):
-        return None  # Its thread blocks would spread over the margin too.
-    return any_with(builder.device, problem, "forward_hopper", tile_rows=_SMALL_TILE)
+        return
+    heuristics, mask, (_, queries, _, dim) = builder.heuristics, problem.mask, problem.q.shape
+    find = partial(any_with, builder.device, problem, "forward_hopper")
+    wider = find(tile_rows=2 * _SMALL_TILE)
+    if wider and wider not in usual and problem.k.item_bytes == 2:
+        yield wider, heuristics.wider_kernel_cost
+    small = find(tile_rows=_SMALL_TILE)
+    # Its thread blocks would spread over a margin too.
+    if small is None or builder.call.options.get("sm_margin"):
+        return
+    if mask.block_mask is not None and mask.mask_block == _SMALL_TILE and small in usual:
+        yield small, 0.0  # A larger tile would multiply hidden blocks.
+    # Small tiles load K and V twice as often, which doubles the time if rows end inside sectors.
+    elif dim % 16 == 0 or queries <= _SMALL_TILE:
+        is_narrow = small.size("head_dim") <= 64
+        yield small, heuristics.narrow_small_tile_cost if is_narrow else heuristics.small_tile_cost
