@@ -13,6 +13,7 @@ import random
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -150,10 +151,10 @@ def reference_logits(
     ).cuda()
     rows = []
     for prompt, answer in zip(prompts, answers, strict=True):
-        tokens = torch.tensor([prompt + answer], device="cuda")
+        tokens = torch.tensor([prompt + answer]).cuda()
         with torch.no_grad():
             logits = model(tokens, past_key_values=RoundingCache() if fp8 else None).logits
-        rows.append(logits[0, len(prompt) - 1 : -1].float())
+        rows.append(logits[0, len(prompt) - 1 : -1].float().cpu())
     return torch.cat(rows)
 
 
@@ -226,22 +227,33 @@ def from_server(case: Case, folder: str, prompts: list[list[int]], compiled: boo
     )
 
 
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
 def check(case: Case, folder: str, prompts: list[list[int]], compiled: bool) -> dict[str, Any]:
-    answers = (from_server if case.served else from_engine)(case, folder, prompts, compiled)
+    # A batch-invariant engine replaces torch's products, which the reference must not use.
+    answers = apart(from_server if case.served else from_engine, case, folder, prompts, compiled)
     exact = reference_logits(folder, torch.float32, prompts, answers.tokens, fp8=False)
     rounded = reference_logits(folder, torch.bfloat16, prompts, answers.tokens, case.cache == "fp8")
-    rounding = (rounded - exact).abs().max().item()
-    theirs = exact.gather(1, torch.tensor(answers.tokens, device="cuda").view(-1, 1))[:, 0]
-    gaps, errors = exact.amax(1) - theirs, (torch.tensor(answers.logits).cuda() - theirs).abs()
-    close = bool((torch.maximum(gaps, errors) <= 2 * rounding).all())
+    rounding, spread = (rounded - exact).abs(), exact.std(1).mean()
+    chosen = torch.tensor(answers.tokens).view(-1, 1)
+    theirs = exact.gather(1, chosen)[:, 0]
+    gaps, errors = exact.amax(1) - theirs, (torch.tensor(answers.logits) - theirs).abs()
+    usual = rounding.gather(1, chosen).mean()
+    close = torch.maximum(gaps, errors).max() <= 2 * rounding.max() and errors.mean() <= 2 * usual
+    telling = usual < spread / 5 and answers.cached > 0
     return {
-        "passed": close and answers.cached > 0 and answers.same_alone in (None, len(prompts)),
+        "passed": bool(close and telling) and answers.same_alone in (None, len(prompts)),
         "tokens": len(gaps),
         "float32's choice": int((gaps == 0).sum()),
         "worst gap": round(gaps.max().item(), 3),
         "worst error": round(errors.max().item(), 3),
-        "transformers' own": round(rounding, 3),
-        "spread": round(exact.std(1).mean().item(), 2),
+        "transformers' worst": round(rounding.max().item(), 3),
+        "mean error": round(errors.mean().item(), 3),
+        "transformers' mean": round(usual.item(), 3),
+        "spread": round(spread.item(), 2),
         "cached prompt tokens": answers.cached,
         "requests": len(prompts),
         "same alone": answers.same_alone,
@@ -270,12 +282,12 @@ def main() -> int:
     results = {}
 
     def run_apart(name: str) -> None:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            future = process.submit(run, CASES[name], arguments.trained, not arguments.no_compile)
-            if error := future.exception():
-                traceback.print_exception(error)
-            results[name] = {"passed": False, "error": repr(error)} if error else future.result()
-            print(f"{name}: {results[name]}", flush=True)
+        try:
+            results[name] = apart(run, CASES[name], arguments.trained, not arguments.no_compile)
+        except Exception as error:
+            traceback.print_exc()
+            results[name] = {"passed": False, "error": repr(error)}
+        print(f"{name}: {results[name]}", flush=True)
 
     with ThreadPoolExecutor(arguments.jobs) as jobs:
         list(jobs.map(run_apart, arguments.cases or CASES))

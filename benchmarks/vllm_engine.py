@@ -20,6 +20,8 @@ OFFLINE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
+NO_WARMUP = {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}
+
 
 def _settings(compiled: bool) -> dict[str, str]:
     """Without torch.compile, vLLM cuts its piecewise graphs as it captures them."""
@@ -36,7 +38,7 @@ def start(model: str, backend: str, *, compiled: bool, **arguments: Any) -> Any:
         attention_backend=backend,
         dtype="bfloat16",
         skip_tokenizer_init=True,
-        kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+        kernel_config=NO_WARMUP,
         gpu_memory_utilization=0.01,  # callers size the cache, so that engines can share a GPU
         **arguments,
     )
@@ -75,7 +77,7 @@ def server(model: str, *flags: str, compiled: bool) -> Iterator[Callable[..., An
         return response.read()
 
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += [f"--host={host}", f"--port={port}"]
+    command += [f"--host={host}", f"--port={port}", f"--kernel-config={json.dumps(NO_WARMUP)}"]
     with subprocess.Popen(command, env=os.environ | _settings(compiled)) as process:
         try:
             while process.poll() is None:
