@@ -41,7 +41,8 @@ class Gatherer(Traced):
         entry = look_up(p, split, self.own_key(split, Int32(0)))
         self.pipeline.wait_empty(iteration)
         self.gather.copy_queries(self.shared.stage(iteration), split, row_tile(p) * TILE_ROWS)
-        mbarrier.arrive_after_copies(self.landed.full_barrier(iteration))
+        # Nobody waits for the queries there, so their phase ends at once.
+        mbarrier.arrive_many(self.landed.full_barrier(iteration), 32, first_lane())
         self.publish_when_landed(iteration)
         first = iteration + 1
         copied, published = Int32(0), Int32(0)
@@ -59,8 +60,6 @@ class Gatherer(Traced):
                 else:
                     mbarrier.arrive_after_copies(self.landed.full_barrier(first + copied - 1))
             else:
-                if published == 0:  # No phase may be passed over.
-                    self.landed.wait_full(iteration)
                 self.widen(first + published)
                 published += 1
 
