@@ -45,10 +45,12 @@ def test_a_changed_planner_shows_and_an_unchanged_one_does_not(compare, tmp_path
     assert status == 0 and len(report) == 2 and report[1].endswith(" 0 differ")
 
     for path in (tmp_path / "runtime").rglob("*.py"):
-        path.write_text(path.read_text().replace('"converts": ', '"converts": 2 + '))
+        path.write_text(
+            path.read_text().replace('"dtype": DTYPE_CODES', '"dtype": 2 + DTYPE_CODES')
+        )
     status, report = compare("--function=append_kv", "--plans-only")
     assert status == 1 and len(report) == 3
-    assert report[1].startswith("  append: argument converts: ")
+    assert report[1].startswith("  append: argument dtype: ")
     assert report[1].endswith("calls on sm_80, sm_86, sm_90")
 
 
