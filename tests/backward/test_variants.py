@@ -14,6 +14,7 @@ FAMILIES = (
     "backward_hopper",
     "backward_two_sweeps",
     "backward_wide",
+    "backward_pipelined",
     "backward_ampere",
     "backward_mma",
     "backward_selected",

@@ -23,12 +23,11 @@ class Config:
     tile_keys: int
     team: int = 1  # warps that share 16 keys: they divide the queries, and then the columns
     modifiers: bool = True  # softcap, ALiBi and bias, as run-time branches
-    # Whether a step's buffers have two stages, so that it needs one barrier and not two.
-    pipelined: bool = field(default=False, repr=False)
     # Whether warps divide the columns that S and dP sum over, and not the queries.
     divides_sums: bool = field(default=False, repr=False)
     min_blocks: int = field(default=1, repr=False)
     arch: str = field(default="sm_80", repr=False)
+    pipelined = False  # whether a step's buffers have two stages
 
     def __post_init__(self) -> None:
         rules = {
@@ -52,9 +51,6 @@ class Config:
                 )
             ),
             "tile_keys * team must be 64 or 128": self.tile_keys * self.team in (64, 128),
-            "pipelined needs a team of 1, and no modifiers": not (
-                self.pipelined and (self.team > 1 or self.modifiers)
-            ),
         }
         for rule, holds in rules.items():
             if not holds:

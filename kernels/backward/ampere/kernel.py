@@ -5,7 +5,6 @@ head dims one warp cannot hold 16 keys' gradients: a team then divides them by c
 exchanges P and dS through shared memory. Hopper runs this too, for float32 and heads of over 256.
 
 With one buffer of Q and dO, the next step's rows arrive while dQ is computed and added to dq_accum.
-A pipelined variant has two, and two of dS, so that a warp may begin a step while others end theirs.
 """
 
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
@@ -111,15 +110,10 @@ class Warp(Traced):
             if const_expr(config.has_extras):
                 if self.warp == 0:
                     self.steps.list_next(read_tile(shared.record), iteration, tile.steps)
-            if const_expr(config.pipelined):
-                self.load_following(step, iteration)
-                self.add_key_gradients(constants, step, shared.stage(iteration))
-                await_loads()
-            else:
-                self.add_key_gradients(constants, step, shared.stage(0))
-                cute.arch.barrier()
-                self.load_following(step, iteration)
-            self.add_query_gradients(step, iteration)
+            self.add_key_gradients(constants, step, shared.stage(0))
+            cute.arch.barrier()
+            self.load_following(read_tile(shared.record), step, iteration)
+            self.add_query_gradients(read_tile(shared.record), step, iteration)
             step, iteration = step.following(p, config.tile_rows), iteration + 1
 
     @cute.jit
@@ -131,8 +125,8 @@ class Warp(Traced):
         return record
 
     @cute.jit
-    def load_following(self, step: Step, iteration: Int32) -> None:
-        config, p, tile = self.config, self.p, read_tile(self.shared.record)
+    def load_following(self, tile: Tile, step: Step, iteration: Int32) -> None:
+        config, p = self.config, self.p
         if iteration + 1 != tile.steps:
             following = self.steps.current(step.following(p, config.tile_rows), iteration + 1)
             load_step(config, p, self.shared, tile, following, iteration + 1)
@@ -176,9 +170,8 @@ class Warp(Traced):
             self.products.share(self.softmax.weights, self.shared.p)
 
     @cute.jit
-    def add_query_gradients(self, step: Step, iteration: Int32) -> None:
+    def add_query_gradients(self, tile: Tile, step: Step, iteration: Int32) -> None:
         config, p, shared = self.config, self.p, self.shared
-        tile = read_tile(shared.record)
         semaphore = semaphore_of(config, p, tile, step, 0)
         rows = dq_rows(config, p, tile, step).after(self.products.band, config.head_dim)
         for number in range_constexpr(len(config.dq_passes)):

@@ -53,7 +53,7 @@ class Products(Traced):
             return self._sum_terms(self._shared.terms[product::2])
         keys, queries = self._factors(stage)[product]
         sums, right = zeros(self.queries), queries.address + lane_along(queries.tile, self.query)
-        self._add_scores([(sums, _rows(keys, self.key))], queries.tile, right)
+        self._add_scores([(sums, rows_of(keys, self.key))], queries.tile, right)
         return sums
 
     def share_terms(self, stage: Stage) -> None:
@@ -66,24 +66,24 @@ class Products(Traced):
             return Matrix(run, start + (self.owner >> 1) * run.size)
 
         keys, queries = map(run_of, *self._factors(stage))
-        bands = [(zeros(config.tile_rows), _rows(keys, key)) for key in self.owned_keys]
+        bands = [(zeros(config.tile_rows), rows_of(keys, key)) for key in self.owned_keys]
         self._add_scores(bands, queries.tile, queries.address + lane_along(queries.tile))
         target = Matrix(first.tile, first.address + self.owner * first.tile.size)
         for key, (sums, _) in zip(self.owned_keys, bands, strict=True):
             words = cute.make_rmem_tensor(cute.size(sums), Int32)
             pack_as_operand("float32", by_rows(sums), words)
-            _store_operand(words, target, key, 0)
+            store_operand(words, target, key, 0)
 
     def share(self, words: cute.Tensor, target: Matrix) -> None:
         """Stores P or dS as (keys, queries)."""
-        _store_operand(words, target, self.key, self.query * self._config.item_bytes)
+        store_operand(words, target, self.key, self.query * self._config.item_bytes)
 
     def accumulate(
         self, sums: list[cute.Tensor], source: cute.Tensor | Matrix, queries: Matrix
     ) -> None:
         """Adds P or dS times the queries' rows, for each band of the owned keys."""
         if isinstance(source, Matrix):
-            lefts = [_rows(source, key) for key in self.owned_keys]
+            lefts = [rows_of(source, key) for key in self.owned_keys]
         else:
             lefts = [in_registers(source)]
         self._add_values(list(zip(sums, lefts, strict=True)), queries)
@@ -100,7 +100,7 @@ class Products(Traced):
     def _sum_terms(self, terms: list[Matrix]) -> cute.Tensor:
         sums = zeros(self.queries)
         for step in range(self.queries // 8):
-            loaded = [_rows(matrix, self.key, 4 * self.query)(step) for matrix in terms]
+            loaded = [rows_of(matrix, self.key, 4 * self.query)(step) for matrix in terms]
             for i, words in enumerate(zip(*loaded, strict=True), 4 * step):
                 by_rows(sums)[i % 2, i // 2] = reduce(add, map(as_float, words))
         return sums
@@ -163,13 +163,13 @@ class Float32Products(Products):
         )
 
 
-def _rows(matrix: Matrix, first: Int32, byte: Int32 | int = 0) -> Operands:
+def rows_of(matrix: Matrix, first: Int32, byte: Int32 | int = 0) -> Operands:
     """16 of its rows as A, from that byte on."""
     return in_shared(matrix.tile, matrix.address + lane_down(matrix.tile, first, byte))
 
 
-def _store_operand(words: cute.Tensor, target: Matrix, first: Int32, byte: Int32 | int) -> None:
-    """Stores what `_rows` loads."""
+def store_operand(words: cute.Tensor, target: Matrix, first: Int32, byte: Int32 | int) -> None:
+    """Stores what `rows_of` loads."""
     lane = cute.arch.lane_idx()
     own = target.at(first + (lane >> 2), byte + (lane & 3) * 4)
     for i in range(cute.size(words)):

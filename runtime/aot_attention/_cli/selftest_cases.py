@@ -271,6 +271,7 @@ RECIPES: dict[str, Recipe] = {
     "backward_hopper": _backward,
     "backward_two_sweeps": _backward,
     "backward_wide": _backward,
+    "backward_pipelined": _backward,
     "backward_ampere": _backward,
     "backward_mma": _backward,
     "backward_selected": _selected_backward,
@@ -292,6 +293,7 @@ _BACKWARD = (
     "backward_hopper",
     "backward_two_sweeps",
     "backward_wide",
+    "backward_pipelined",
     "backward_ampere",
     "backward_mma",
 )

@@ -20,6 +20,7 @@ _FAMILIES = (
     "backward_hopper",
     "backward_two_sweeps",
     "backward_wide",
+    "backward_pipelined",
     "backward_ampere",
     "backward_mma",
 )
