@@ -1,7 +1,7 @@
 """Rewrites the tables of README.md and docs/benchmarks.md, and the plot, from recorded results.
 
 A table stands between `<!-- figures: NAME... -->` and `<!-- end -->`. A name is a group, `host`,
-`summary`, `headline` or `setup`. A table for which the results have nothing is left as it is.
+`sweep`, `summary`, `headline` or `setup`. One for which the results have nothing is left as it is.
 """
 
 import argparse
@@ -32,6 +32,7 @@ class Results(NamedTuple):
 
     runs: dict[str, dict[str, Any]]
     host: dict[str, Any] | None
+    sweep: str  # its summary, or empty
 
     def group(self, name: str) -> dict[str, Any]:
         figures: dict[str, Any] = self.runs[name]["groups"][name]
@@ -47,9 +48,10 @@ def gather(documents: list[dict[str, Any]]) -> Results:
     if len(cards := sorted({document["card"] for document in documents})) > 1:
         raise ValueError(f"the files are from different cards: {', '.join(cards)}")
     hosts = [document for document in documents if "host" in document]
-    timed = [document for document in documents if "host" not in document]
+    timed = [document for document in documents if not document.keys() & {"host", "sweep"}]
     runs = {name: document for document in timed for name in document["groups"]}
-    results = Results(runs, hosts[-1] if hosts else None)
+    sweeps = [document["sweep"] for document in documents if "sweep" in document]
+    results = Results(runs, hosts[-1] if hosts else None, sweeps[-1] if sweeps else "")
     for name in runs:
         for case in results.group(name)["cases"]:
             if "ours" not in case["microseconds"]:
@@ -71,6 +73,8 @@ def rewrite(page: str, results: Results) -> str:
 
 
 def _figures(names: list[str], results: Results) -> str | None:
+    if names == ["sweep"]:
+        return "\n".join(f"- {line}" for line in results.sweep.splitlines()) or None
     if names == ["host"]:
         return _host(results.host) if results.host else None
     if overview := {"summary": _summary, "headline": _headline, "setup": _setup}.get(names[0]):

@@ -170,7 +170,8 @@ def main() -> int:
     print(f"\n{summary(results)}")
     if options.json:
         figures = [shape._asdict() | times._asdict() for shape, times in results.items()]
-        options.json.write_text(json.dumps(figures, indent=1))
+        document = {"card": torch.cuda.get_device_name(), "sweep": summary(results)}
+        options.json.write_text(json.dumps(document | {"shapes": figures}, indent=1))
     return int(any("ours" not in way for times in results.values() for way in times))
 
 

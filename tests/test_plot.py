@@ -88,6 +88,13 @@ def test_publishing_rewrites_the_tables_that_were_measured_and_no_others(checkou
     assert "1.25 × FA3" in (checkout / "docs/benchmarks.svg").read_text()
 
 
+def test_the_sweep_is_published_by_itself(checkout):
+    (checkout / "sweep.json").write_text(json.dumps({"card": "H100", "sweep": "One.\nTwo."}))
+    publish.main([str(checkout / "sweep.json"), "--checkout", str(checkout)])
+    page = (checkout / "docs/benchmarks.md").read_text()
+    assert "<!-- figures: sweep -->\n- One.\n- Two.\n<!-- end -->" in page
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
