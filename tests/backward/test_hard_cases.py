@@ -1,9 +1,12 @@
 """Inputs that have broken other libraries' backward passes."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import aot_attention
 from aot_attention._launch import driver as _driver
 from checking import assert_same_bits, ints, normal, offsets
 from device_views import stepped, transposed
@@ -157,6 +160,18 @@ def test_head_sets_take_turns_in_runs_of_tiles(arch, rng, keys, deterministic):
     with _driver.override(multiprocessors=4):
         result = check(*operands, causal=True, deterministic=deterministic)
     assert not any(name.startswith("backward_total") for name in result.plan.kernels)
+
+
+@pytest.mark.parametrize(("length", "is_split"), [(1024, False), (8192, True)])
+def test_a_wave_of_causal_tiles_is_split_only_if_they_are_long(arch, length, is_split):
+    def array(*shape, dtype="bfloat16"):
+        return SimpleNamespace(shape=(8192 // length, *shape), dtype=dtype)
+
+    q, k, lse = array(length, 9, 64), array(length, 3, 64), array(9, length, dtype="float32")
+    with _driver.override(multiprocessors=132):
+        function = aot_attention.attention_backward
+        plan = aot_attention.explain(function, q, q, k, k, q, lse, causal=True, device=0)
+    assert any(name.startswith("backward_total") for name in plan.kernels) == is_split
 
 
 def test_a_group_is_split_only_when_tiles_are_few(arch, rng):

@@ -24,7 +24,7 @@ _OWN_BARRIER = 5  # a named barrier, plus the consumer's index
 @cute.jit
 def add_dq_tiles(config: Constexpr, p: Parameters, shared: SharedStorage, consumer: Int32) -> None:
     """The first tile to reach a block stores its dQ. The others wait for that, and add theirs.
-    If there are no others, it writes grad_q itself.
+    If there are no others, it may write grad_q itself.
 
     A step is signalled during the next, since to wait for its completion and then for the signal's
     fence takes longer than the consumers' step. But in a fixed order, tiles with one head follow
@@ -44,7 +44,7 @@ def add_dq_tiles(config: Constexpr, p: Parameters, shared: SharedStorage, consum
             step = steps.current(step, iteration)
             semaphore = semaphore_of(config, p, tile, step, consumer)
             stores = step.row >= tile.follows_below
-            if stores & (tile.stored_keys <= config.tile_keys):
+            if stores & (tile.stored_keys <= config.tile_keys) & (p.may_finish_dq != 0):
                 pipeline.wait_full(iteration)
                 _finish(config, p, tile, step, consumer, source)
                 pipeline.release(iteration)

@@ -44,9 +44,8 @@ _FACTS = ("tile_rows", "tile_keys", "value_dim", "modifiers")  # Not all are fie
 
 
 def declare(config: Config) -> Declaration:
-    return declare_with(
-        config, SharedStorage(config, base=0), QUERY_GRADIENT, dq_needs_clearing=False
-    )
+    own: Group = {**QUERY_GRADIENT, "may_finish_dq": "i32"}
+    return declare_with(config, SharedStorage(config, base=0), own, dq_needs_clearing=False)
 
 
 def declare_with(

@@ -1,5 +1,6 @@
 """How the backward pass's tiles of keys are divided and ordered (kernels/backward/tile.py)."""
 
+import math
 from typing import NamedTuple
 
 from ..._catalog import Kernel
@@ -27,7 +28,14 @@ def choose_splits(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> int
     waves = builder.heuristics.backward_full_waves * builder.heuristics.backward_least_waves
     wanted = ceil_div(int(waves * builder.device.multiprocessors), tiles * kv_heads)
     group = max(problem.group, 1)
-    return next((n for n in range(wanted, group) if not group % n), group)
+    splits = next((n for n in range(wanted, group) if not group % n), group)
+    whole_waves = tiles * kv_heads / builder.device.multiprocessors
+    if splits > 1 and problem.mask.is_bounded and whole_waves >= 1:
+        # The longest tile of a causal mask has twice the mean one's rows.
+        gain = problem.q.shape[1] * group * (1 - whole_waves / 2)
+        if gain < builder.heuristics.backward_split_rows * splits * whole_waves:
+            return 1
+    return splits
 
 
 def count_load(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> Load:
@@ -101,20 +109,28 @@ def dense_order(
             max(cached, heuristics.least_ordered_sets), heuristics.most_ordered_sets, sets
         )
     elif not (kernel.size("dq_needs_clearing") or problem.mask.has_arrays):
-        section = min(max(int(heuristics.leading_section_share * cached), 1), sets)
+        section = min(max(math.floor(heuristics.leading_section_share * cached), 1), sets)
     last = 1
     if problem.mask.is_bounded or problem.mask.is_patterned:
         # The last section is wide enough for its short tiles to fill in behind its long ones.
         tiles = ceil_div(keys, kernel.size("tile_keys"))
         last = ceil_div(heuristics.backward_least_waves * grid.blocks, tiles)
-        room = int(heuristics.last_section_overflow * cached)
-        last = min(last, max(room, heuristics.least_ordered_sets))
+        room = math.floor(heuristics.last_section_overflow * cached)
+        last = min(last, max(room, heuristics.least_last_sets))
     return {
         "set_heads": set_heads,
+        "may_finish_dq": int(_finishing_pays(builder, problem, grid)),
         "section_sets": section,
         "bulk_sets": max(sets - last, 0) // section * section,
         "run_tiles": min(max(2 * set_heads - 1, 1), heuristics.longest_tile_run),
     }
+
+
+def _finishing_pays(builder: PlanBuilder, problem: Problem, grid: Grid) -> bool:
+    """Whether a block's only tile should write grad_q, which saves bytes but lengthens its step."""
+    rows = problem.q.shape[1] * problem.group // grid.splits
+    is_busy = 2 * grid.blocks > builder.device.multiprocessors
+    return is_busy or rows <= builder.heuristics.most_finished_rows
 
 
 def _cached_rows(builder: PlanBuilder, problem: Problem, splits: int) -> int:

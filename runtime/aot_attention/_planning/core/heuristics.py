@@ -107,9 +107,15 @@ class Heuristics:
     # With fewer waves of tiles, the longest tile of a causal mask outlasts all the others.
     backward_least_waves: int = 2
     backward_full_waves: float = 0.95  # The share of those waves that is enough to split no more.
+    # What each tile of a split group costs besides its steps, in query rows. With 192 tiles of 3
+    # heads, splitting cost 38% at 1024 causal tokens and 17% at 2048, and gained 11% at 8192.
+    backward_split_rows: int = 700
+    # With 32 tiles of 4096 queries each, writing grad_q in the main kernel cost 16%.
+    most_finished_rows: int = 512
     # The last section holds at most this many times the sets that stay in L2. At head dim 256 and
     # 4096 causal tokens, where 3 stay, 9 sets cost 6% more than 4, and 14 cost 27% more.
     last_section_overflow: float = 1.5
+    least_last_sets: int = 6  # With 4 heads to a set and 8192 tokens, 4 cost about 2% more.
     # A set's first tile stores the dQ that its others wait for, so it should start before them.
     # Sections of this share of the sets that stay in L2 gained 4 to 11% at up to 1024 tokens.
     leading_section_share: float = 0.35
