@@ -64,8 +64,8 @@ class RowLoader(Traced):
             yield own, self.row + first < count
             own += stride_bytes * self.pass_rows
 
-    def gathered(self, addresses: list[Int64], live: Span) -> Iterator[Source]:
+    def gathered(self, addresses: list[Int64], live: Span | None = None) -> Iterator[Source]:
         """Yields rows for one warp, whose lanes have each found the address of one in every 32."""
         for first in self.passes():
             own = address_from_lane(addresses[first // 32], first % 32 + self.row)
-            yield own, live.holds(self.row + first, 1)
+            yield own, Boolean(True) if live is None else live.holds(self.row + first, 1)

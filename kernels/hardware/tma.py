@@ -105,10 +105,17 @@ class RowRun(NamedTuple):
 
 
 def load_rows(
-    p: Parameters, name: str, column: Int32 | int, run: RowRun, target: Int32, barrier: Int32
+    p: Parameters,
+    name: str,
+    column: Int32 | int,
+    run: RowRun,
+    target: Int32,
+    barrier: Int32,
+    policy: Int64 | None = None,
 ) -> None:
     """Loads one box: the run's rows, and zeros after them."""
-    load_box(getattr(p, f"{name}_map"), rows_corner(p, name, column, run), target, barrier)
+    corner = rows_corner(p, name, column, run)
+    load_box(getattr(p, f"{name}_map"), corner, target, barrier, policy=policy)
 
 
 def rows_corner(p: Parameters, name: str, column: Int32 | int, run: RowRun) -> tuple[Any, ...]:

@@ -52,8 +52,8 @@ def test_a_fresh_prompt_whose_early_tiles_end_before_their_cuts(arch, eager_spli
 
 @on_hopper
 def test_many_requests_with_rows_outside_them(arch, rng):
-    queries = (rng.random(150) < 0.2).astype(int) * 2
-    keys = rng.choice([0, 5, 600], 150, p=[0.5, 0.45, 0.05])
+    queries = (rng.random(120) < 0.2).astype(int) * 2
+    keys = rng.choice([0, 5, 600], 120, p=[0.5, 0.45, 0.05])
     (q, k, v, starts, key_starts), table = Heads(2).paged(rng, [*queries, 70], [*keys, 90], 16)
     with driver.override(multiprocessors=9):
         check_shares(q, k, v, starts[:-1] + 3, key_starts[:-1], page_table=table[:-1])

@@ -98,6 +98,7 @@ def eager_splits(arch: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Makes the forward kernels split even the short sequences that the emulator has time for."""
     costs = {"item_cost": 0.05, "partial_row_cost": 0.0, "combine_cost": 0.0}
     keys = {"least_split_keys": 1, "least_own_split_keys": 1, "least_own_split_keys_per_row": 0}
+    keys["shares_least_keys"] = 1
     monkeypatch.setitem(HEURISTICS, arch, dataclasses.replace(HEURISTICS[arch], **costs, **keys))
     with _driver.override(multiprocessors=24):
         yield

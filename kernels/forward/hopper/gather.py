@@ -4,7 +4,7 @@ With 16-bit keys, one warp gathers K and one V. With FP8 those two convert, and 
 A gathering warp never waits for its copies: the warp that passes the slot on does.
 """
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from aot_build.declaration import Parameters
 
@@ -68,9 +68,26 @@ def gather_block(
     run_bytes = 64 if config.converts or buffer.tile.boxes == 1 else 128
     loader = RowLoader(buffer.tile, lane, most_run_bytes=run_bytes)
     buffer.pipeline.wait_empty(iteration)
-    rows = loader.gathered(addresses, live)
-    loader.copy(buffer.slot_address(iteration), rows, item_bytes * width, whole_lines=True)
+    is_whole = live.holds(0, config.tile_keys) & (item_bytes * width == buffer.tile.row_bytes)
+    is_whole &= not config.converts  # Beside the converters, a second copy of the code spills.
+    _copy(loader, buffer.slot_address(iteration), addresses, is_whole, live, item_bytes * width)
     mbarrier.arrive_after_copies(shared.landed[name].full_barrier(iteration))
+
+
+@cute.jit
+def _copy(
+    loader: RowLoader,
+    target: Int32,
+    addresses: list[Int64],
+    is_whole: Boolean,
+    live: Span,
+    row_bytes: Int32,
+) -> None:
+    """A whole block needs no predicates, which are a third of the instructions."""
+    if is_whole:
+        loader.copy(target, loader.gathered(addresses), whole_lines=True)
+    else:
+        loader.copy(target, loader.gathered(addresses, live), row_bytes, whole_lines=True)
 
 
 def publish_gathered(shared: SharedStorage, name: str, iteration: Int32) -> None:

@@ -65,6 +65,7 @@ def declare(config: Config) -> Declaration:
         **tma.rows_map("k"),
         **tma.rows_map("v"),
         "box_rows": "i32",  # in a box of a paged cache; 0 if its rows are gathered
+        "key_policy": "i64",  # for L2
         "key_alignment": "i32",  # a tile's first key is a multiple of this
         **TILING,
         **ORDER,

@@ -138,4 +138,5 @@ def _load_run(
     columns = layout.span // config.loaded_bytes
     skew = skew_of(config, p, run.head)
     for box in range(layout.boxes):
-        load_rows(p, name, box * columns - skew, run, target + box * layout.box_bytes, barrier)
+        place = target + box * layout.box_bytes
+        load_rows(p, name, box * columns - skew, run, place, barrier, p.key_policy)

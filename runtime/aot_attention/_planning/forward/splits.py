@@ -71,7 +71,9 @@ def _find_shares(
     batch, rows = problem.q.shape[:2]
     heuristics, multiprocessors = builder.heuristics, builder.device.multiprocessors
     partitions, tile_keys = multiprocessors // tiling.head_sets, kernel.size("tile_keys")
-    if not batch or partitions * tiling.head_sets < heuristics.shares_full_wave * multiprocessors:
+    if not 0 < batch <= heuristics.shares_most_requests:
+        return None
+    if partitions * tiling.head_sets < heuristics.shares_full_wave * multiprocessors:
         return None
     tiles = ceil_div(rows, tiling.tile_tokens)
     beyond_one_each = tiles if problem.is_packed else batch * (tiles - 1)
@@ -82,7 +84,7 @@ def _find_shares(
         partitions=partitions,
         splits=None,
         split_cost=heuristics.shares_split_cost,
-        least_share=ceil_div(heuristics.least_split_keys, tile_keys),
+        least_share=ceil_div(heuristics.shares_least_keys, tile_keys),
         combine=combine,
         most_tiles=tiles,
     )

@@ -11,13 +11,12 @@ from ..core.items import DTYPE_CODES
 from ..core.problem import UNBOUNDED
 from ..core.selection import Need, candidates
 from ..core.split_kv import SplitKV, Workload, plan_combine, plan_split_kv, resident_blocks
+from ..core.tensor_maps import cache_policy
 from ..core.view import View
 from .loads import gather_arguments, key_run, map_arguments
 from .problem import ROTARY, LatentProblem
 
 _FAMILIES = ("mla_hopper", "mla_ampere")
-# What createpolicy returns for all of a load's lines.
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
 class _Requests(NamedTuple):
@@ -65,7 +64,7 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     else:
         is_streamed = row_tiles == cluster and split_kv.most_splits > 1
         arguments |= map_arguments(builder, problem, kernel, rows)
-        arguments["key_policy"] = _EVICT_FIRST if is_streamed else _EVICT_NORMAL
+        arguments["key_policy"] = cache_policy(evicts_first=is_streamed)
     builder.launch(kernel, split_kv.partitions * row_tiles, arguments, cluster)
     if problem.splits:
         plan_combine(builder, split_kv, problem.out, problem.lse, requests.tokens)
