@@ -23,6 +23,7 @@ print("kernels:", *{event.name() for event in profile.profiler.kineto_results.ev
     ("program", "library"),
     [
         ("llama", "transformers"),
+        ("falcon", "transformers"),
         ("vit", "timm"),
         ("flux", "diffusers"),
         ("ring", "ring_flash_attn"),
