@@ -2,8 +2,14 @@
 
 import torch
 import transformers
+from transformers.generation.continuous_batching import continuous_api
 
 from comparing import compare
+
+# After its warm-up, transformers clears its inputs on the default stream, and fills them on another
+# without waiting. On a busy GPU the two may swap, whatever the attention is.
+reset = continuous_api.ContinuousBatchProcessor.reset
+continuous_api.ContinuousBatchProcessor.reset = lambda self: (reset(self), torch.cuda.synchronize())
 
 torch.manual_seed(0)
 config = transformers.LlamaConfig(
