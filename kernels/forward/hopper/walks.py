@@ -17,23 +17,13 @@ from .rows import Rows
 from .tile import Tile, read_tile
 
 
-@cute.jit
-def _keys_of_both(p: Parameters, one: Int32, other: Int32, key_end: Int32) -> tuple[Span, Span]:
-    """For two positions. Without the branch, chunks would add up to 4% to every short tile."""
-    window = Mask(left=p.window_left, right=p.window_right)
-    spans = window.keys_of(one, key_end), window.keys_of(other, key_end)
-    if p.chunk_multiplier != 0:
-        spans = Mask.of(p).keys_of(one, key_end), Mask.of(p).keys_of(other, key_end)
-    return spans
-
-
 class RunWalk(Traced):
     """Takes every block of one run of keys. Its mark is the key."""
 
     def __init__(self, config: Config, p: Parameters, rows: Rows, tile: Tile) -> None:
         self._p, self._rows = p, rows
         first, last = tile.position + rows.first_token, tile.position + rows.last_token
-        (_, clear_end), (clear_first, _) = _keys_of_both(p, first, last, tile.key_end)
+        clear_first, clear_end = Mask.of(p).keys_of_all(first, last, tile.key_end)
         # This warp needs no mask on a block that starts from the first of these to the last.
         self._clear_last = uniform(clear_end) - config.tile_keys
         self._blocks = KeyBlocks(uniform(tile.first_key), config.tile_keys)
@@ -60,7 +50,7 @@ class RunWalk(Traced):
     def columns(self, tile: Tile, mark: Int32, iteration: Int32) -> list[Span]:
         """The columns of the block that each of the thread's rows sees."""
         positions = (tile.position + self._rows.token(r) for r in THREAD_ROWS)
-        return [own.shifted(-mark) for own in _keys_of_both(self._p, *positions, tile.key_end)]
+        return [Mask.of(self._p).keys_of(own, tile.key_end).shifted(-mark) for own in positions]
 
 
 class ListWalk(Traced):
