@@ -5,7 +5,8 @@ in registers. A warp's slice of the columns is one group of a row's scales, so a
 that warp's terms of the scores, and its weights.
 
 The scores' products are in float16, to which FP8 widens in one instruction and not four. Each warp
-brings its slice of a query into that range by a power of two.
+brings its slice of a query into that range by a power of two. The weights are float16 too, unless
+they carry a row's scale.
 """
 
 from dataclasses import dataclass, field
@@ -17,8 +18,8 @@ from aot_build.declaration import Declaration, Parameters
 
 from ..common.arrays import address_in
 from ..common.narrowing import narrow_row
-from ..common.products import add_scores, add_values, in_registers, lane_along, lane_down
-from ..hardware import memory
+from ..common.products import Widen, add_scores, add_values, in_registers, lane_along, lane_down
+from ..hardware import memory, ptx
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8
 from ..hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand, scale_rows
 from ..hardware.ptx import select
@@ -101,13 +102,20 @@ class Warp(ampere.Warp):
         scale_rows(by_rows(self.scores), self.query_scales)
         self.apply_row_scales(stage)
 
+    @cute.jit
     def multiply_values(self, stage: Int32) -> None:
-        dtype, tile = self.config.dtype, self.config.stage
-        self.apply_row_scales(stage)
+        if self.p.group_scales != 0:
+            self.apply_row_scales(stage)
+            self.add_weighted(stage, "bfloat16", _columns_as_bfloat16)
+        else:
+            self.add_weighted(stage, "float16", _columns_as_float16)
+
+    def add_weighted(self, stage: Int32, dtype: str, widen: Widen) -> None:
+        tile = self.config.stage
         words = cute.make_rmem_tensor(tile.rows // 4, Int32)
         pack_as_operand(dtype, by_rows(self.scores), words)
         own = stage + lane_down(tile, byte=self.first_latent())
-        add_values(dtype, self.output, in_registers(words), tile, own, widen=_even_and_odd)
+        add_values(dtype, self.output, in_registers(words), tile, own, widen=widen)
 
     @cute.jit
     def apply_row_scales(self, stage: Int32) -> None:
@@ -140,7 +148,11 @@ def _as_float16(word: Int32) -> list[Int32]:
     return widen_fp8("float16", word)
 
 
-def _even_and_odd(word: Int32) -> list[Int32]:
+def _columns_as_float16(word: Int32) -> list[Int32]:
     """A word has two columns of two keys. Returns each column's pair."""
+    return _as_float16(ptx.permute_bytes(word, word, 0x3120))
+
+
+def _columns_as_bfloat16(word: Int32) -> list[Int32]:
     keys = [unpack_pair("float16", pair) for pair in _as_float16(word)]
     return [pack_pair("bfloat16", *column) for column in zip(*keys, strict=True)]
