@@ -78,6 +78,17 @@ def test_hundreds_of_calls_on_two_streams_give_the_same_bits(arch, torch, randn,
     judge_sample(*sample, cache_seqlens=ints(3000, 1, 777, 0, 1500), causal=True)
 
 
+@pytest.mark.parametrize("heads", [16, 64, 128])
+@pytest.mark.parametrize("has_row_scales", [False, True])
+def test_many_fp8_requests_give_the_same_bits(arch, torch, randn, heads, has_row_scales):
+    """The emulator lands a copy only when it is awaited. Here later ones may land first."""
+    q, cache = randn(150, 1, heads), randn(150, 700).to(torch.float8_e4m3fn)
+    scales = torch.ones((150, 700, 4), device="cuda") if has_row_scales else None
+    (out, lse), *others = [decode(q, cache, latent_scale=scales) for _ in range(10)]
+    assert all(torch.equal(out, other) for other, _ in others)
+    judge_sample(*(array[-2:] for array in (out, lse, q, cache)))
+
+
 def test_a_graph_replays_with_lengths_written_just_before_the_call(arch, torch, randn, vector):
     q, cache = randn(2, 1, 16), randn(2, 20000)
     half_lengths, lengths = vector(1, 1), vector(0, 0)
