@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import aot_attention
+from aot_attention._launch import driver as _driver
 from checking import FP8, ints, normal, upload
 
 DTYPE = "bfloat16"
@@ -41,15 +42,23 @@ def _forward(rng, size, dtype=DTYPE, kv_dtype=None, bias=False, dim=128, **optio
     return Call("forward", "attention", (q, k, v), options)
 
 
-def _gathered(rng, size, dtype=DTYPE, kv_dtype=None, **options):
+def _gathered(rng, size, dtype=DTYPE, kv_dtype=None, queries=20, **options):
     """Pages of one key, which cp.async gathers. At larger sizes the keys are split too."""
     keys = 600 * size**2
-    q = normal(rng, (20, 2 * size, 128), dtype)
+    q = normal(rng, (queries, 2 * size, 128), dtype)
     k, v = (normal(rng, (keys, 1, size, 128), kv_dtype or dtype) for _ in "kv")
     table = rng.permutation(keys).astype(np.int32)[None]
-    args = (q, k, v, ints(0, 20), ints(0, keys))
+    args = (q, k, v, ints(0, queries), ints(0, keys))
     options |= {"page_table": table, "return_lse": True}
     return Call("forward", "attention_varlen", args, options)
+
+
+def _gathered_ranges(rng, size, **options):
+    """One thread block takes two tiles. Only before another tile does V need a fence of its own in
+    the emulator: elsewhere a fence for K, which the same warp gathers, covers it."""
+    if size == 1:
+        options["sm_margin"] = _driver.device(0).multiprocessors - 1
+    return _gathered(rng, size, queries=70, key_ranges=ints(70, 2**30), **options)
 
 
 def _decode(rng, size, kv_dtype=DTYPE):
@@ -97,7 +106,8 @@ CALLS = {
     "forward-bias": partial(_forward, bias=True),
     "forward-ranges": partial(_forward, key_ranges=ints(70, 2**30)),
     "forward-bias-ranges": partial(_forward, bias=True, key_ranges=ints(70, 2**30)),
-    "forward-ranges-gathered": partial(_gathered, key_ranges=ints(70, 2**30)),
+    "forward-ranges-gathered": _gathered_ranges,
+    "forward-bias-ranges-gathered": partial(_gathered_ranges, softcap=30.0),
     "forward-fp8": partial(_forward, dtype=FP8),
     "forward-fp8-cache": partial(_forward, kv_dtype=FP8),
     "forward-gathered": _gathered,
