@@ -52,8 +52,8 @@ class Testbed:
         """The names of all the variants that can run here, in one build or the other."""
         kernels = self.catalog.kernels
         if not self.driver:
-            kernels = _driver.device(0).catalog.kernels
-            kernels = kernels + (self.ampere_on_hopper.kernels if self.ampere_on_hopper else [])
+            others = [self.ampere_on_hopper, *map(Catalog, self.kernels.glob("sm_*"))]
+            kernels = kernels + [kernel for other in others if other for kernel in other.kernels]
             fitting = (k for k in kernels if k.shared_bytes <= self.card.shared_bytes)
             kernels = [k for k in fitting if self.card.runs(k.target)]
         return {kernel.name for kernel in kernels}
