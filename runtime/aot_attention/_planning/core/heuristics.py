@@ -83,6 +83,8 @@ class Heuristics:
     # The fewest keys in an MLA partition that are worth a combine: in all, and for each query row.
     mla_least_keys: int = 64
     mla_least_keys_per_row: int = 4
+    # With several blocks on a multiprocessor. One request of 32k was 16% faster than with 64.
+    mla_least_thin_keys: int = 128
     # The fewest query rows in a TMA box. Fewer need many loads, and more load many zeros.
     mla_least_box_rows: int = 4
     # MLA's pages are gathered if they give TMA boxes of fewer keys than this.
@@ -90,9 +92,9 @@ class Heuristics:
     mla_pairs: bool = True
     mla_most_thin_rows: int = 16  # of a request, for the kernel that widens FP8 in registers
     # What a split of MLA costs, as keys: in all, and for each query row of its tile. With 64 rows,
-    # a ragged batch was 3% faster with 320 than with 128: stores queue behind the loads.
+    # a ragged batch was 5% faster with 384 than with 128: stores queue behind the loads.
     mla_split_keys: int = 128
-    mla_split_keys_per_row: int = 3
+    mla_split_keys_per_row: int = 4
     # What it costs an MLA call to have any cuts, likewise. With 128 requests of 4,096 keys they
     # added 10 µs at 16 heads, and 20 µs at 128.
     mla_cut_keys: int = 192

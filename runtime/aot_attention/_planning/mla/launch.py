@@ -166,6 +166,8 @@ def _plan_splits(
         partitions = min(partitions, merger.size("most_partitions"))
     own_rows = min(rows, tile_rows)
     least_keys = max(heuristics.mla_least_keys, heuristics.mla_least_keys_per_row * own_rows)
+    if kernel.family == "mla_thin_fp8":
+        least_keys = heuristics.mla_least_thin_keys
     split_keys = heuristics.mla_split_keys + heuristics.mla_split_keys_per_row * own_rows
     cut_keys = heuristics.mla_cut_keys + heuristics.mla_cut_keys_per_row * min(rows, 2 * tile_rows)
     takes_turns = problem.is_sparse and requests.number >= heuristics.mla_sparse_rounds * partitions
