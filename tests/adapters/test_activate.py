@@ -156,8 +156,13 @@ def test_what_is_not_served_stays_with_torch_and_is_counted(device, active):
         with sdpa_kernel(SDPBackend.MATH):
             return sdpa(q, q, q)
 
+    def drop_all():
+        # cuDNN raises for this rate, but leaves float32 to the math back end.
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+            return sdpa(*[q.float()] * 3, dropout_p=1.0)
+
     calls = {
-        "dropout": lambda: sdpa(q, q, q, dropout_p=1.0),
+        "dropout": drop_all,
         "float64": lambda: sdpa(*[q.double()] * 3),
         "1024": lambda: sdpa(wide, wide, wide),
         "fused kernels off": in_math,

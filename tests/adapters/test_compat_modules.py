@@ -140,3 +140,26 @@ def test_version_3s_private_forward_appends_to_a_cache(device):
     close(out, interface_3.flash_attn_func(q, keys, keys))
     with pytest.raises(InvalidArgument, match="none of a cache's arguments"):
         interface_3._flash_attn_forward(q, q, q, new, cu_seqlens_q=length, cu_seqlens_k=length)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (partial(rotary.apply_rotary_emb, inplace=True), (2, 5, 2, 32)),
+        (rotary.apply_rotary_emb_qkv_, (2, 5, 3, 2, 32)),
+        (rotary.apply_rotary_emb_kv_, (2, 5, 2, 2, 32)),
+    ],
+    ids=["x", "qkv", "kv"],
+)
+def test_a_leaf_is_rotated_in_place_as_any_other_tensor(device, function, shape, compiled):
+    leaf, tables = random(device, *shape).requires_grad_(), random(device, 2, 5, 8).unbind()
+    other, grad = leaf.detach().clone().requires_grad_(), random(device, *shape)
+    expected = function(other * 1, *tables)
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    out = function(leaf, *tables)
+    assert out.equal(expected) and leaf.equal(expected)
+    assert torch.autograd.grad(out, leaf, grad)[0].equal(
+        torch.autograd.grad(expected, other, grad)[0]
+    )

@@ -107,7 +107,7 @@ def _forward(kernel: Kernel) -> Iterator[Case]:
     yield case("two splits", "attention_varlen", paged, {**options, "num_splits": 2})
     paged = (*_operands(kernel, (41,), cache), _ints(0, 40, 41), None)
     yield case("a split prompt", "attention_varlen", paged, options)
-    operands = _operands(kernel, (300, 1), (300, 8))  # more tiles than any GPU runs at once
+    operands = _operands(kernel, (600, 1), (600, 8))  # more tiles than any GPU runs at once
     yield case("a chunk and ranges", "attention", operands, {"chunk": 5, "key_ranges": _ints(2, 7)})
 
 

@@ -26,7 +26,7 @@ _METADATA = frozenset((
     "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg", "ndimension",
     "nelement", "numel", "size", "storage_offset", "stride", "untyped_storage",
 ))  # fmt: skip
-_PROPERTIES_WITH_VALUES = ("H", "T", "data", "mH", "mT", "real", "__cuda_array_interface__")
+_PROPERTIES_WITH_VALUES = ("H", "T", "data", "mH", "mT", "real")
 # accelerate, FSDP and checkpointing call these on a layer's arguments.
 _COPIES = frozenset(("clone", "contiguous", "cuda", "detach", "to"))
 
@@ -102,7 +102,10 @@ def _lazy(shape: Any, dtype: Any, device: Any, description: Mask, arguments: Any
 
 
 def _has_values(getter: Any) -> bool:
-    return any([getter == getattr(torch.Tensor, name).__get__ for name in _PROPERTIES_WITH_VALUES])
+    names: tuple[str, ...] = _PROPERTIES_WITH_VALUES
+    if not torch.compiler.is_compiling():  # torch 2.11 cannot trace a comparison with this one.
+        names = (*names, "__cuda_array_interface__")
+    return any([getter == getattr(torch.Tensor, name).__get__ for name in names])
 
 
 def _additive(keep: torch.Tensor, dtype: Any) -> Any:

@@ -110,15 +110,15 @@ def _streams_keys(problem: Problem, tiling: Tiling) -> bool:
 
 
 def _gains_by_skew(problem: Problem, kernel: Kernel) -> bool:
-    """Whether odd heads start inside a sector, and the kernel has columns to spare for the skew.
+    """Whether dense odd heads start inside a sector, and the kernel has columns for the skew.
 
-    It regroups the terms of a score, so a call whose bits must ignore the page size has none.
+    It regroups the terms of a score. So the strides have no say, and a call whose bits must ignore
+    the page size has none.
     """
-    widths = (problem.q.shape[3], "head_dim"), (problem.out.shape[3], "value_dim")
-    return (
-        not problem.is_invariant
-        and all(width + _SKEW <= kernel.size(name) for width, name in widths)
-        and all(view.strides[2] % (2 * _SKEW) == _SKEW for view in (problem.k, problem.v))
+    widths = (problem.k.shape[3], "head_dim"), (problem.v.shape[3], "value_dim")
+    return not problem.is_invariant and all(
+        width % (2 * _SKEW) == _SKEW and width + _SKEW <= kernel.size(name)
+        for width, name in widths
     )
 
 

@@ -40,7 +40,9 @@ def apply_rotary_emb(
 ) -> Any:
     """Rotates x. As in the original, the tables get no gradient."""
     tables = cos.detach(), sin.detach()
-    return apply_rotary(x, *tables, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
+    own = _writable(x) if inplace else x
+    out = apply_rotary(own, *tables, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
+    return out if own is x else _written_back(x, out)
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -70,9 +72,10 @@ def apply_rotary_emb_qkv_(
             )
         q, k = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
     key_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    apply_rotary_emb(qkv[:, :, q], cos, sin, interleaved, True, seqlen_offsets)
-    apply_rotary_emb(qkv[:, :, k], *key_tables, interleaved, True, seqlen_offsets)
-    return qkv
+    own = _writable(qkv)
+    apply_rotary_emb(own[:, :, q], cos, sin, interleaved, True, seqlen_offsets)
+    apply_rotary_emb(own[:, :, k], *key_tables, interleaved, True, seqlen_offsets)
+    return _written_back(qkv, own)
 
 
 def apply_rotary_emb_kv_(
@@ -83,8 +86,22 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Rotates the keys of (batch, seqlen, 2, kv_heads, dim) in place."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    own = _writable(kv)
+    apply_rotary_emb(own[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
+    return _written_back(kv, own)
+
+
+def _writable(x: Tensor) -> Tensor:
+    """A copy if autograd forbids writing x, which the original does behind its back."""
+    root = x if x._base is None else x._base
+    return x.clone() if torch.is_grad_enabled() and root.requires_grad and root.is_leaf else x
+
+
+def _written_back(x: Tensor, result: Tensor) -> Tensor:
+    if result is not x:
+        with torch.no_grad():
+            x.copy_(result)
+    return result
 
 
 class RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
