@@ -14,10 +14,8 @@ _NUMBER_TYPES = {bool: "bool", int: "SymInt", float: "float"}
 DETERMINISTIC = "deterministic_backward"  # It is the operator's own, and not the function's.
 # Programs that were exported earlier lack these, so they come last, in this order, with defaults.
 _ADDED = ("sm_margin", "chunk", "key_ranges", "block_mask", "mask_block", "dropout", "seed")
-_ADDED_TO = {
-    "mla_decode": ("cu_seqlens_q", "sinks", "latent_scale", "rope_scale"),
-    "store_kv": ("k_scale_cache",),
-}
+# None may be written: torch 2.11 fails on a mutated argument that is left at its default.
+_ADDED_TO = {"mla_decode": ("cu_seqlens_q", "sinks", "latent_scale", "rope_scale")}
 
 
 class Schema:
