@@ -81,10 +81,13 @@ def _divide(
 
     It divides nothing unless it shards q's batch or heads, and every tensor's into equal parts.
     """
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
     divided: list[str | None] = []
     parts, starts = {BATCH: 1, HEADS: 1}, {BATCH: 0, HEADS: 0}
     for mesh_axis, placement in enumerate(q.placements):
-        is_plain_shard = type(placement) is torch.distributed.tensor.Shard
+        # A comparison of the type would do, but torch 2.11 traces that as false.
+        is_plain_shard = isinstance(placement, Shard) and not isinstance(placement, _StridedShard)
         axis = axes["q"][placement.dim] if is_plain_shard else ""
         sizes = [t.shape[axes[n].index(axis)] for n, t in tensors.items() if axis in axes[n]]
         count = parts.get(axis, 1) * q.device_mesh.size(mesh_axis)
