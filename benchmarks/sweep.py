@@ -111,7 +111,7 @@ def run(chosen: list[Shape]) -> Iterator[tuple[Shape, Times]]:
             torch.cuda.synchronize()
             for thread, shape in turns:
                 yield shape, thread.submit(_time, shape.case, rivals).result()
-            torch.cuda.empty_cache()
+                torch.cuda.empty_cache()  # Each thread's stream would keep gigabytes of its own.
 
 
 def summary(results: Mapping[Shape, Times]) -> str:

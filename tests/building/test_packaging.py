@@ -52,6 +52,7 @@ def test_the_wheel_holds_python_one_extension_and_the_indexed_cubins(wheel):
     files = {
         str(path.relative_to("aot_attention"))
         for path in wheel.files
+        if path.name != "aot-attention"  # the console command, which pip writes
         if not path.parts[0].endswith(".dist-info") and path.suffix not in (".py", ".pyi", ".pyc")
     }
     kernels = Catalog(PACKAGE / "_kernels").kernels

@@ -87,6 +87,6 @@ def _judge(actual: DeviceArray, expected: NDArray[Any], tolerance: float) -> Ver
     values = actual.numpy()
     differing = values != expected  # equal infinities are not subtracted
     error = np.abs(values[differing] - expected[differing]).max(initial=0)
-    largest = np.abs(expected[np.isfinite(expected)]).max()
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     tolerance = max(tolerance, TOLERANCES.get(actual.dtype, 0.0))
     return Verdict(float(error), tolerance * float(largest))
