@@ -89,7 +89,6 @@ class Heuristics:
     mla_least_box_rows: int = 4
     # MLA's pages are gathered if they give TMA boxes of fewer keys than this.
     mla_least_key_run: int = 8
-    mla_pairs: bool = True
     mla_most_thin_rows: int = 16  # of a request, for the kernel that widens FP8 in registers
     # What a split of MLA costs, as keys: in all, and for each query row of its tile. With 64 rows,
     # a ragged batch was 5% faster with 384 than with 128: stores queue behind the loads.

@@ -18,7 +18,6 @@ from .items import DTYPE_CODES
 from .problem import UNBOUNDED
 from .view import View
 
-LARGE_COMBINE = "large_combine"
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 Shape: TypeAlias = tuple[int, ...]  # (requests, tokens of a tile, heads, dim), with no zero
@@ -148,12 +147,12 @@ def plan_combine(
 
 
 def plan_large_combine(
-    builder: PlanBuilder, split_kv: SplitKV, out: View, lse: View | None, tokens: int
+    builder: PlanBuilder, family: str, split_kv: SplitKV, out: View, lse: View | None, tokens: int
 ) -> None:
-    """Does the same for free cuts, and is faster if tiles of many rows are cut."""
+    """Does the same for free cuts of many rows, by a family built on kernels/combine/large.py."""
     if split_kv.most_splits == 1:
         return
-    kernel = builder.kernel(LARGE_COMBINE)
+    kernel = builder.kernel(family)
     blocks = ceil_div(tokens * out.shape[2] * out.shape[3], kernel.size("block_values"))
     grid = (blocks, split_kv.partitions - 1, 1)
     builder.launch(kernel, grid, _combine_arguments(split_kv, out, lse))

@@ -18,7 +18,6 @@ from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES
 from ..core.problem import UNBOUNDED, Lengths, Problem
 from ..core.split_kv import (
-    LARGE_COMBINE,
     Workload,
     can_cut_freely,
     plan_combine,
@@ -30,6 +29,7 @@ from ..core.tiling import Tiling, entry_arguments, length_arguments, plan_table,
 from ..reading.operands import MAX_SPLITS
 
 _TABLE, _COMBINE = "split_table", "forward_combine"
+_LARGE_COMBINE = "large_combine"
 _UNSPLIT = dict.fromkeys(("split_table", "partial_outs", "partial_lses", "partial_rows"), 0)
 _NO_SHARES = {
     **length_arguments(Lengths()),
@@ -65,7 +65,7 @@ def _find_shares(
     has_prompts = (
         problem.likely_most_tokens * tiling.tile_heads > builder.heuristics.packed_decode_rows
     )
-    combine = LARGE_COMBINE if has_prompts else "decode_combine"
+    combine = _LARGE_COMBINE if has_prompts else "decode_combine"
     if not builder.has_family(combine):
         return None
     batch, rows = problem.q.shape[:2]
@@ -114,8 +114,10 @@ def _with_shares(
         "most_keys": problem.most_keys(tiling.tile_tokens),
     }
     yield tiling._replace(most_tiles=split_kv.partitions, arguments=arguments)
-    if work.combine == LARGE_COMBINE:
-        plan_large_combine(builder, split_kv, problem.out, problem.lse, tiling.tile_tokens)
+    if work.combine == _LARGE_COMBINE:
+        plan_large_combine(
+            builder, work.combine, split_kv, problem.out, problem.lse, tiling.tile_tokens
+        )
     else:
         tokens = min(problem.likely_most_tokens, tiling.tile_tokens)
         plan_combine(builder, split_kv, problem.out, problem.lse, tokens)

@@ -4,19 +4,26 @@ from typing import NamedTuple
 
 from ..._catalog import Kernel
 from ..._errors import Unsupported
-from ..._plan import Address, Argument, Scalar
+from ..._plan import Address, Scalar
 from ..core.arguments import any_float, strided
 from ..core.builder import PlanBuilder, ceil_div
-from ..core.items import DTYPE_CODES
 from ..core.problem import UNBOUNDED
 from ..core.selection import Need, candidates
-from ..core.split_kv import SplitKV, Workload, plan_combine, plan_split_kv, resident_blocks
+from ..core.split_kv import (
+    SplitKV,
+    Workload,
+    plan_combine,
+    plan_large_combine,
+    plan_split_kv,
+    resident_blocks,
+)
 from ..core.tensor_maps import cache_policy
 from ..core.view import View
 from .loads import gather_arguments, key_run, map_arguments
 from .problem import ROTARY, LatentProblem
 
 _FAMILIES = ("mla_hopper", "mla_ampere")
+_COMBINE = "mla_combine"
 
 
 class _Requests(NamedTuple):
@@ -42,7 +49,9 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         builder.excuse("latent_cache", "rope_cache", "page_table", "indices")
     arguments = {
         **split_kv.arguments,
-        **_result_arguments(problem),
+        **strided("out", problem.out, "batch", "row", "head"),
+        **strided("lse", problem.lse, "batch", "head", "row"),
+        "heads": heads,
         **strided("cache_seqlens", requests.lengths, "batch"),
         **strided("page_table", problem.page_table if problem.capacity else None, "batch", "page"),
         **any_float("sinks", problem.sinks, "head"),
@@ -68,8 +77,8 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     builder.launch(kernel, split_kv.partitions * row_tiles, arguments, cluster)
     if problem.splits:
         plan_combine(builder, split_kv, problem.out, problem.lse, requests.tokens)
-    elif split_kv.most_splits > 1:
-        _combine_by_partition(builder, problem, split_kv, rows)
+    else:
+        plan_large_combine(builder, _COMBINE, split_kv, problem.out, problem.lse, requests.tokens)
 
 
 def _choose_tile(builder: PlanBuilder, problem: LatentProblem) -> Kernel:
@@ -102,7 +111,7 @@ def _choose_loads(
     built = candidates(builder.device, Need((like.family,), tuple(settings.items())))
     gathers = "gathers" in settings or key_run(problem, like) < heuristics.mla_least_key_run
     # On an H100, pairs that gather 16-bit rows were 3 to 9% slower than lone thread blocks.
-    pairs = heuristics.mla_pairs and row_tiles % 2 == 0 and (is_fp8 or not gathers)
+    pairs = row_tiles % 2 == 0 and (is_fp8 or not gathers)
     halves = is_fp8 and cache.group_scales is None
     able = [
         kernel
@@ -161,7 +170,7 @@ def _plan_splits(
     partitions = max(builder.device.multiprocessors * resident // ceil_div(rows, tile_rows), 1)
     combine, row_words = "decode_combine", width
     if not problem.splits:
-        merger = builder.kernel("mla_combine")
+        merger = builder.kernel(_COMBINE)
         combine, row_words = merger.family, (2 * width + merger.size("scale_bytes")) // 4
         partitions = min(partitions, merger.size("most_partitions"))
     own_rows = min(rows, tile_rows)
@@ -184,24 +193,3 @@ def _plan_splits(
     if takes_turns:
         return split_kv, UNBOUNDED
     return split_kv, cut_keys // tile_keys if split_kv.most_splits > 1 else 0
-
-
-def _result_arguments(problem: LatentProblem) -> dict[str, Argument]:
-    return {
-        **strided("out", problem.out, "batch", "row", "head"),
-        **strided("lse", problem.lse, "batch", "head", "row"),
-        "heads": problem.out.shape[2],
-    }
-
-
-def _combine_by_partition(
-    builder: PlanBuilder, problem: LatentProblem, split_kv: SplitKV, rows: int
-) -> None:
-    kernel = builder.kernel("mla_combine")
-    arguments = {
-        **split_kv.arguments,
-        **_result_arguments(problem),
-        "out_dtype": DTYPE_CODES[problem.out.dtype],
-    }
-    blocks = ceil_div(rows * problem.out.shape[3], kernel.size("block_values"))
-    builder.launch(kernel, (blocks, split_kv.partitions - 1, 1), arguments)
