@@ -83,8 +83,9 @@ def merge_cuts(config: Constexpr, p: Parameters, vectors: Constexpr) -> None:
     tile = _CutTile(p, vectors, record, tokens)
     helper_bits = ptx.floor_log2(ptx.maximum(record.splits - 1, 1))
     helper = partition - record.second_slot
-    if (record.splits > 1) & (helper >> helper_bits == 0):
-        first = (helper * cute.arch.grid_dim()[0] + block) * (Int32(_BLOCK_VECTORS) >> helper_bits)
+    first = (helper * cute.arch.grid_dim()[0] + block) * (Int32(_BLOCK_VECTORS) >> helper_bits)
+    # The grid suits a full tile, and a decode has only its first rows.
+    if (record.splits > 1) & (helper >> helper_bits == 0) & (first < tile.count_vectors()):
         if helper_bits == 0:
             tile.merge_alone(first + thread, 2)
         elif helper_bits == 1:
@@ -120,9 +121,15 @@ class _CutTile(Traced):
                     self.write(own, merge([self.read(own), self.read(other)]))
         self.store(vector, self.read(own), group == 0)
 
+    def row_vectors(self) -> Int32:
+        return self.p.out_dim >> (self.vectors.values.bit_length() - 1)
+
+    def count_vectors(self) -> Int32:
+        return self.tokens.number * self.p.heads * self.row_vectors()
+
     def place(self, vector: Int32) -> tuple[Int32, Int32]:
         """A vector's row, and its number there."""
-        return ptx.divide(vector, self.p.out_dim >> (self.vectors.values.bit_length() - 1))
+        return ptx.divide(vector, self.row_vectors())
 
     def load(self, split: Int32, vector: Int32) -> State:
         row, number = self.place(vector)
