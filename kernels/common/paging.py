@@ -6,6 +6,14 @@ from aot_build.declaration import Parameters
 
 from ..hardware import memory, ptx
 from .arrays import address_in, load_entry
+from .parameters import Group
+
+PAGE_DIVISOR: Group = {"page_multiplier": "i32", "page_shift": "i32"}
+
+
+def page_of(p: Parameters, slot: Int32) -> Int32:
+    """`slot // page_size` by PAGE_DIVISOR, in a fifth of a division's instructions."""
+    return ptx.high_word(2 * slot, p.page_multiplier, p.page_shift)
 
 
 def locate_key(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> tuple[Int32, Int32]:

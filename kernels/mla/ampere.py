@@ -8,8 +8,6 @@ Every warp also gathers a few keys of each block, and widens them if they are FP
 """
 
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 from typing import Literal
 
 import cutlass
@@ -141,7 +139,9 @@ class Warp(Traced):
             self.widen(self.stage(block))
             cute.arch.barrier()  # this block has arrived, and the last one is used up
             entry = self.load_block(split, block + (config.stages - 1), entry)
-            self.multiply_keys(self.stage(block))
+            self.scores.fill(0.0)
+            self.multiply_latents(self.stage(block))
+            self.multiply_ropes(self.stage(block))
             self.sum_over_team()
             key = KeyBlocks(split.first_key, config.tile_keys).key(block)
             if key + config.tile_keys > plain_end:
@@ -198,13 +198,16 @@ class Warp(Traced):
             token, head = ptx.divide(self.row() + 8 * r, p.heads)
             place = {"batch": split.batch, "row": split.first_token + token, "head": head}
             rope = address_in(p, "q_rope", 2, **place) + Int64(self.member * self.rotary_steps * 32)
-            steps = range(self.latent_steps, self.latent_steps + self.rotary_steps)
-            self.load_query_steps(r, steps, rope, (token < split.tokens) & (p.q_rope != 0))
+            self.load_rotary_queries(r, rope, (token < split.tokens) & (p.q_rope != 0))
             latent = address_in(p, "q_latent", 2, **place) + Int64(self.first_latent() * 2)
             self.load_latent_queries(r, latent, token < split.tokens)
 
     def load_latent_queries(self, r: int, address: Int64, exists: Boolean) -> None:
         self.load_query_steps(r, range(self.latent_steps), address, exists)
+
+    def load_rotary_queries(self, r: int, address: Int64, exists: Boolean) -> None:
+        steps = range(self.latent_steps, self.latent_steps + self.rotary_steps)
+        self.load_query_steps(r, steps, address, exists)
 
     def load_query_steps(self, r: int, steps: range, address: Int64, exists: Boolean) -> None:
         """Loads one of the thread's rows. `address` is where the first step starts in it."""
@@ -213,12 +216,10 @@ class Warp(Traced):
             (word,) = memory.load_bytes(address + 16 * half, 4, exists)
             self.queries[4 * steps[0] + 2 * half + r] = word
 
-    def multiply_keys(self, stage: Int32) -> None:
+    def multiply_ropes(self, stage: Int32) -> None:
         dtype, tile = self.config.dtype, self.config.stage
         byte = tile.row_bytes - ROTARY * 2 + self.member * (self.rotary_steps * 32)
         rope = stage + lane_along(tile, byte=byte)
-        self.scores.fill(0.0)
-        self.multiply_latents(stage)
         queries = in_registers(self.queries, first_step=self.latent_steps)
         add_scores(dtype, self.scores, queries, tile, rope, 32 * self.rotary_steps)
 
@@ -229,7 +230,7 @@ class Warp(Traced):
         self.scores.store(self.scores.load() * self.scales.ratio)
 
     def sum_over_team(self) -> None:
-        """All members get the same bits: two terms commute, and four are added in one order."""
+        """All members get the same bits: each adds the terms in the same pairs."""
         config = self.config
         first = self.stages + config.stages * config.stage_bytes + cute.arch.lane_idx() * 16
         first += self.team * (config.team * config.product_bytes)
@@ -238,14 +239,13 @@ class Warp(Traced):
             values = [self.scores[start + i] for i in range(4)]
             memory.store(first + self.member * config.product_bytes + start * 128, *values)
         cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=config.team * 32)
-        members = [self.member ^ 1] if config.team == 2 else list(range(config.team))
+        others = [self.member ^ distance for distance in range(1, config.team)]
         for start in starts:
-            places = [first + member * config.product_bytes + start * 128 for member in members]
-            parts = [memory.load_vector(place, Float32, 4) for place in places]
-            if config.team == 2:
-                parts.append([self.scores[start + i] for i in range(4)])
+            places = [first + other * config.product_bytes + start * 128 for other in others]
+            near, *far = (memory.load_vector(place, Float32, 4) for place in places)
             for i in range(4):
-                self.scores[start + i] = reduce(add, (part[i] for part in parts))
+                own = ptx.unfused_sum(self.scores[start + i], near[i])
+                self.scores[start + i] = own + (far[0][i] + far[1][i]) if far else own
 
     def multiply_values(self, stage: Int32) -> None:
         dtype, tile = self.config.dtype, self.config.stage

@@ -18,6 +18,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 from aot_build.declaration import Parameters, Traced
 
 from ..common.arrays import address_in, load_entry
+from ..common.paging import PAGE_DIVISOR, page_of
 from ..common.parameters import Group, strided
 from ..hardware import memory, ptx
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8, widen_fp8_by_bits
@@ -39,8 +40,7 @@ GATHERED: Group = {
     **strided("q_rope", "batch", "row", "head"),
     **strided("latent_cache", "page", "row"),  # The caches' strides count bytes.
     **strided("rope_cache", "page", "row"),
-    "page_reciprocal": "i64",  # n // page_size == n * page_reciprocal >> (62 + page_shift)
-    "page_shift": "i32",
+    **PAGE_DIVISOR,
     "is_sparse": "i32",  # If so, an entry of the table is a slot, and a bad one is skipped.
 }
 
@@ -54,7 +54,7 @@ class Place(NamedTuple):
 
 def look_up(p: Parameters, split: Split, key: Int32) -> Int32:
     """Starts to load a key's entry of the page table. It is apart from `locate` to be early."""
-    entry = select(p.is_sparse != 0, key, _page_of(p, key))
+    entry = select(p.is_sparse != 0, key, page_of(p, key))
     is_listed = (p.page_table != 0) & (key < split.length)
     return load_entry(p, "page_table", is_listed, batch=split.batch, page=entry)
 
@@ -62,14 +62,10 @@ def look_up(p: Parameters, split: Split, key: Int32) -> Int32:
 def locate(p: Parameters, split: Split, key: Int32, entry: Int32) -> Place:
     is_sparse = p.is_sparse != 0
     slot = select(is_sparse, ptx.maximum(entry, 0), key)
-    slot_page = _page_of(p, slot)
+    slot_page = page_of(p, slot)
     page = select(p.page_table != 0, ptx.clamp(entry, 0, p.pages - 1), split.batch)
     page = select(is_sparse, select((entry >= 0) & (slot_page < p.pages), slot_page, -1), page)
     return Place(select(key < split.length, page, -1), slot - slot_page * p.page_size)
-
-
-def _page_of(p: Parameters, slot: Int32) -> Int32:
-    return Int32(ptx.high_product((Int64(slot) & 0xFFFFFFFF) << 2, p.page_reciprocal, p.page_shift))
 
 
 class Rows(NamedTuple):
@@ -139,12 +135,12 @@ class Gather(Traced):
             if self._p.group_scales != 0:
                 self._copy_scales(stage, own)
             self._copy_latents(stage, source, True)
-        self._copy_ropes(stage, source)
+        self._copy_ropes(stage, source, self._p.rope_bytes != 2)
 
     def copy_unchanged(self, stage: Int32, source: Int64) -> None:
-        """For a stage whose latents stay as they lie in the cache."""
+        """For a stage whose rows stay as they lie in the cache."""
         self._copy_latents(stage, source, False)
-        self._copy_ropes(stage, source)
+        self._copy_ropes(stage, source, Boolean(False))
 
     def _copy_latents(self, stage: Int32, source: Int64, is_fp8: bool) -> None:
         for lane, own in self._passes(stage, self._latent_rows, source, 0):
@@ -153,10 +149,10 @@ class Gather(Traced):
             else:
                 self._copy(lane, lane.chunk, range(self._latent_boxes), own)
 
-    def _copy_ropes(self, stage: Int32, source: Int64) -> None:
+    def _copy_ropes(self, stage: Int32, source: Int64, are_widened: Boolean) -> None:
         size = self._p.rope_bytes
         for lane, own in self._passes(stage, self._rows, source, _ROPE_LANE):
-            target = select(size == 2, lane.chunk, lane.landing)
+            target = select(are_widened, lane.landing, lane.chunk)
             self._copy(lane, target, [self._latent_boxes], own, lane.column < 4 * size)
 
     def _passes(
@@ -204,10 +200,6 @@ class Gather(Traced):
                 self._widen_latents(stage, True)
             else:
                 self._widen_latents(stage, False)
-        self.widen_ropes(stage)
-
-    @cute.jit
-    def widen_ropes(self, stage: Int32) -> None:
         if self._p.rope_bytes == 1:
             cute.arch.sync_warp()
             self._widen_ropes(stage + self._box(self._latent_boxes))

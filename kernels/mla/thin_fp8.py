@@ -1,6 +1,6 @@
 """MLA on FP8 latents for few rows, where widening a block for 64 rows would be the limit.
 
-It runs ampere.py's schedule with one team, but leaves the latents in FP8, and widens each operand
+It runs ampere.py's schedule with one team, but leaves the keys in FP8, and widens each operand
 in registers. A warp's slice of the columns is one group of a row's scales, so a scale multiplies
 that warp's terms of the scores, and its weights.
 
@@ -22,6 +22,7 @@ from ..common.products import Widen, add_scores, add_values, in_registers, lane_
 from ..hardware import memory, ptx
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8
 from ..hardware.fragments import THREAD_ROWS, by_rows, first_column, pack_as_operand, scale_rows
+from ..hardware.mma import multiply
 from ..hardware.ptx import select
 from ..hardware.shared_memory import SharedTile
 from ..hardware.target import target_of
@@ -80,7 +81,7 @@ class Warp(ampere.Warp):
         memory.copy_word(target, source, place.page >= 0, p.group_scales != 0)
 
     def widen(self, stage: Int32) -> None:
-        self.gather.widen_ropes(stage)
+        """Every operand is widened in registers instead."""
 
     def load_latent_queries(self, r: int, address: Int64, exists: Boolean) -> None:
         """A lane takes four neighbouring columns of each step, as it does of the keys."""
@@ -93,6 +94,27 @@ class Warp(ampere.Warp):
         self.query_scales[r] = scale * self.scales.ratio
         for i, word in enumerate(halves):
             self.queries[2 * i + r] = word
+
+    def load_rotary_queries(self, r: int, address: Int64, exists: Boolean) -> None:
+        """The same goes for the warp's one step of the rotary part, if its keys are FP8."""
+        is_fp8 = self.p.rope_bytes == 1
+        for half in (0, 1):
+            byte = select(is_fp8, first_column() * 4 + 4 * half, first_column() * 2 + 16 * half)
+            (word,) = memory.load_bytes(address + Int64(byte), 4, exists)
+            self.queries[4 * self.latent_steps + 2 * half + r] = word
+
+    @cute.jit
+    def multiply_ropes(self, stage: Int32) -> None:
+        if self.p.rope_bytes == 1:
+            self.multiply_fp8_ropes(stage)
+        else:
+            ampere.Warp.multiply_ropes(self, stage)
+
+    def multiply_fp8_ropes(self, stage: Int32) -> None:
+        config, queries = self.config, in_registers(self.queries)(self.latent_steps)
+        own = config.stage.offset(cute.arch.lane_idx(), config.latent_dim + 16 * self.member)
+        for fragment, word in enumerate(memory.load_matrices(stage + own, 4)):
+            multiply(config.dtype, self.scores, fragment, queries, widen_fp8(config.dtype, word))
 
     def multiply_latents(self, stage: Int32) -> None:
         tile = self.config.stage

@@ -71,10 +71,17 @@ def mask_arguments(problem: Problem) -> dict[str, Argument]:
 
 
 def _chunk_arguments(chunk: int) -> dict[str, Argument]:
-    """The multiplier lies from 2^31 to 2^32, and is passed as a signed word."""
-    shift = (chunk - 1).bit_length()
-    multiplier = -(-(2 ** (31 + shift)) // chunk)
-    return {"chunk": chunk, "chunk_multiplier": multiplier - 2**32, "chunk_shift": shift}
+    return {"chunk": chunk, **divisor_arguments("chunk", chunk)}
+
+
+def divisor_arguments(name: str, divisor: int) -> dict[str, Argument]:
+    """n // divisor is (2 * n * multiplier) >> (32 + shift), for n under 2^31.
+
+    The multiplier lies from 2^31 to 2^32, and is passed as a signed word.
+    """
+    shift = (divisor - 1).bit_length()
+    multiplier = -(-(2 ** (31 + shift)) // divisor)
+    return {f"{name}_multiplier": multiplier - 2**32, f"{name}_shift": shift}
 
 
 def pattern_arguments(mask: Mask) -> dict[str, Argument]:

@@ -4,16 +4,14 @@ import math
 
 from ..._catalog import Kernel
 from ..._plan import Argument, TensorMap
-from ..core.arguments import strided
+from ..core.arguments import divisor_arguments, strided
 from ..core.builder import PlanBuilder
-from ..core.items import reciprocal_of
 from ..core.view import View
 from .problem import LatentProblem
 
 
 def gather_arguments(problem: LatentProblem) -> dict[str, Argument]:
     cache = problem.cache
-    page_reciprocal, page_shift = reciprocal_of(max(cache.latent.shape[1], 1))
     arguments = {
         **strided("q_latent", problem.q_latent, "batch", "row", "head"),
         **strided("q_rope", problem.q_rope, "batch", "row", "head"),
@@ -21,8 +19,7 @@ def gather_arguments(problem: LatentProblem) -> dict[str, Argument]:
         **strided("rope_cache", cache.rope and _in_bytes(cache.rope), "page", "row"),
         **strided("group_scales", cache.group_scales, "page", "row", "group"),
         "latent_bytes": cache.latent.item_bytes,
-        "page_reciprocal": page_reciprocal,
-        "page_shift": page_shift,
+        **divisor_arguments("page", max(cache.latent.shape[1], 1)),
         "is_sparse": int(problem.is_sparse),
     }
     for name, factor in (("latent", cache.latent_scale), ("rope", cache.rope_scale)):
