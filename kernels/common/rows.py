@@ -7,10 +7,10 @@ from cutlass import Boolean, Int32, Int64
 
 from aot_build.declaration import Traced
 
-from ..hardware import memory
+from ..hardware import memory, ptx
 from ..hardware.memory import VECTOR_BYTES
 from ..hardware.shared_memory import SharedTile
-from ..hardware.warp import address_from_lane
+from ..hardware.warp import address_from_lane, from_neighbour
 from .mask import Span
 
 # Where a row starts in global memory, and whether it exists.
@@ -44,13 +44,15 @@ class RowLoader(Traced):
         row_bytes: Int32 | None = None,
         *,
         whole_lines: bool = False,
+        from_own_byte: bool = False,
     ) -> None:
         """`sources` has the thread's row of each pass. Rows may be narrower than the tile."""
         tile = self._tile
         for number, (source, exists) in enumerate(sources):
             groups, within = divmod(number * self.pass_rows, 8)  # The swizzle repeats every 8 rows.
             start = target + tile.offset(self.row + within, self.byte)
-            source += Int64(self.byte)
+            if not from_own_byte:
+                source += Int64(self.byte)
             for along in range(0, tile.row_bytes, self._run_bytes):
                 wanted = exists if row_bytes is None else exists & (self.byte + along < row_bytes)
                 place = tile.moved(start, groups * 8, along)
@@ -69,3 +71,14 @@ class RowLoader(Traced):
         for first in self.passes():
             own = address_from_lane(addresses[first // 32], first % 32 + self.row)
             yield own, Boolean(True) if live is None else live.holds(self.row + first, 1)
+
+    def nearby_row(self) -> Int32:
+        """The one row in every 32 whose offset this lane brings to `gathered_nearby`."""
+        return self.byte // VECTOR_BYTES * self.pass_rows + self.row
+
+    def gathered_nearby(self, base: Int64, offsets: list[Int32]) -> Iterator[Source]:
+        """Does the same for rows under 2^32 vectors from `base`, with one shuffle each, not two."""
+        lanes, base = 32 // self.pass_rows, base + Int64(self.byte)
+        for first in self.passes():
+            own = from_neighbour(offsets[first // 32], first % 32 // self.pass_rows, lanes)
+            yield ptx.scaled_sum(base, own, VECTOR_BYTES), Boolean(True)

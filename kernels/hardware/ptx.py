@@ -181,6 +181,11 @@ def opaque_product(a: Int32, b: Int32 | int) -> Int32:
     return compute("mul.lo.s32", Int32, a, b)
 
 
+def scaled_sum(base: Int64, index: Int32, size: int) -> Int64:
+    """`base + index * size`, for an unsigned index."""
+    return compute("mad.wide.u32", Int64, index, size, base)
+
+
 def opaque_sum(a: Int64, b: Int64) -> Int64:
     """The compiler cannot turn a chain of these into products."""
     return compute("add.s64", Int64, a, b)

@@ -70,6 +70,12 @@ def float_sums(*values: Float32) -> tuple[Float32, ...]:
     return values
 
 
+def from_neighbour(value: Int32, lane: int, lanes: int) -> Int32:
+    """The value of the `lane`th of each run of `lanes` lanes. The index takes no register."""
+    text = f"shfl.sync.idx.b32 $0, $1, {lane}, {(32 - lanes) << 8 | 31}, -1;"
+    return ptx.asm(text, [Int32], value)[0]
+
+
 def address_from_lane(address: Int64, lane: Int32) -> Int64:
     text = """{ .reg .b32 low, high; mov.b64 {low, high}, $1;
     shfl.sync.idx.b32 low, low, $2, 31, -1; shfl.sync.idx.b32 high, high, $2, 31, -1;

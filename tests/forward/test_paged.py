@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
+import aot_attention
 from checking import FP8, HUGE_PAGE, check, ints
 from device_views import padded, stepped, transposed
 
@@ -47,3 +49,13 @@ def test_a_strided_cache_with_splits(arch, eager_splits, rng, page_size, kv_dtyp
     (q, k, v, *starts), table = shape.paged(rng, [6], [150], page_size)
     options = {"page_table": stepped(table), "num_splits": 2, "k_scale": factors(rng, 1, 2)}
     check("attention_varlen", q, transposed(k), padded(v), *starts, **options)
+
+
+@pytest.mark.parametrize(("pages", "is_near"), [(2**24, 1), (2**24 + 1, 0)])
+def test_a_gather_has_short_offsets_only_within_64_gib(testbed, pages, is_near):
+    q = np.empty((300, 16, 128), "bfloat16")
+    cache = as_strided(q, (pages, 1, 16, 128), (4096, 4096, 256, 2))
+    arguments = q, cache, cache, ints(0, 300), ints(0, 900)
+    options = {"page_table": np.empty((1, 900), np.int32), "num_splits": 1, "device": "sm_90"}
+    plan = aot_attention.explain(aot_attention.attention_varlen, *arguments, **options)
+    assert plan._steps[-1].arguments["is_near"] == is_near

@@ -13,6 +13,8 @@ FAMILIES = ("forward_hopper", "forward_ampere", "forward_mma")
 
 def pytest_generate_tests(metafunc):
     kernels = metafunc.config.stash[TESTBED].catalog.kernels
+    if "page_size" in metafunc.fixturenames:  # No paged call takes a small tile.
+        kernels = [k for k in kernels if k.family == FAMILIES[0] and k.size("tile_rows") > 64]
     cases = [pytest.param(k, id=k.name) for k in kernels if k.family in FAMILIES]
     metafunc.parametrize("kernel", cases)
 
@@ -57,3 +59,23 @@ def test_variant_on_many_tiles(arch, kernel, rng):
     """Two multiprocessors must take several tiles each, so every pipeline wraps around."""
     with _driver.override(multiprocessors=2):
         check_variant(rng, kernel, batch=2, heads=2, tiles=2, causal=True)
+
+
+@pytest.mark.parametrize("page_size", [3, 16], ids=["gathered", "in boxes"])
+def test_variant_on_pages(arch, kernel, rng, page_size):
+    """The middle blocks are whole, and are gathered in a way of their own."""
+    config = kernel.config
+    kv_dtype = FP8 if config.get("fp8_cache") else None
+    shape = Heads(2, 2, config["head_dim"], config["value_dim"], config["dtype"], kv_dtype)
+    keys = 3 * config["tile_keys"] + 7
+    operands, table = shape.paged(rng, [9], [keys], page_size)
+    options = {"page_table": table, "causal": True, "num_splits": 1}
+    if config.get("modifiers"):
+        options["softcap"] = 5.0
+    if config.get("patterns"):
+        options["key_ranges"] = ints(5, keys)
+    if config.get("dropout"):
+        options |= {"dropout": 0.25, "seed": 11}
+    call = Prepared("attention_varlen", *operands, **options)
+    assert kernel.name in call.plan.kernels
+    judge(call.run(), "attention_varlen", *operands, **options)

@@ -54,11 +54,11 @@ def _gathered(rng, size, dtype=DTYPE, kv_dtype=None, queries=20, **options):
 
 
 def _gathered_ranges(rng, size, **options):
-    """One thread block takes two tiles. Only before another tile does V need a fence of its own in
+    """One thread block takes three tiles. Only before another does V need a fence of its own in
     the emulator: elsewhere a fence for K, which the same warp gathers, covers it."""
     if size == 1:
         options["sm_margin"] = _driver.device(0).multiprocessors - 1
-    return _gathered(rng, size, queries=70, key_ranges=ints(70, 2**30), **options)
+    return _gathered(rng, size, queries=140, key_ranges=ints(70, 2**30), **options)
 
 
 def _decode(rng, size, kv_dtype=DTYPE):

@@ -10,9 +10,8 @@ from ...hardware.pipeline import Pipeline, Proxy, Side
 from ...hardware.shared_memory import Arena, Buffer, SharedTile
 
 SHARED_LIMIT = 227 * 1024
-CONVERTER_WARPS = 2
 # A producer's and a consumer's, by tile_rows and min_blocks.
-REGISTERS = {(64, 2): (40, 216), (64, 3): (40, 120), (128, 1): (40, 232), (192, 1): (32, 160)}
+_REGISTERS = {(64, 2): (40, 216), (64, 3): (40, 120), (128, 1): (40, 232), (192, 1): (32, 160)}
 _MOST_LOADED_STAGES = 4
 # The scheduler can be two tiles ahead of the consumers and writing a third.
 RECORD_SLOTS = 4
@@ -41,7 +40,7 @@ class Config:
     def __post_init__(self) -> None:
         rules = {
             "tile_rows must be 128 or 192, or else 64 with min_blocks of 2 or 3": (
-                (self.tile_rows, self.min_blocks) in REGISTERS
+                (self.tile_rows, self.min_blocks) in _REGISTERS
             ),
             "tile_keys must be a multiple of 16, and of 32 with FP8, up to 256": (
                 0 < self.tile_keys <= 256 and self.tile_keys % (32 if self.converts else 16) == 0
@@ -74,6 +73,22 @@ class Config:
     def converts(self) -> bool:
         """Whether values are rewritten between their load and their product."""
         return self.is_fp8 or self.fp8_cache
+
+    @property
+    def has_converter_group(self) -> bool:
+        """Whether the converters are a warpgroup of their own. Three consumers leave no room."""
+        return self.fp8_cache and self.consumers == 2
+
+    @property
+    def converter_warps(self) -> int:
+        return 4 if self.has_converter_group else 2
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """A producer's or converter's, and a consumer's."""
+        if self.has_converter_group:
+            return (40, 216) if self.value_dim <= 128 else (32, 224)
+        return _REGISTERS[self.tile_rows, self.min_blocks]
 
     @property
     def takes_shares(self) -> bool:
@@ -123,7 +138,7 @@ class SharedStorage(Arena):
         # Each pipeline is listed with the numbers of warps that fill and release it.
         self.pipelines: list[tuple[Pipeline, int, int]] = []
         element, keys, warps = ELEMENT_BYTES[config.dtype], config.tile_keys, config.consumer_warps
-        tma, converters = Side(1, Proxy.ASYNC), Side(CONVERTER_WARPS, Proxy.GENERIC)
+        tma, converters = Side(1, Proxy.ASYNC), Side(config.converter_warps, Proxy.GENERIC)
         products, loads = Side(warps, Proxy.ASYNC), Side(warps, Proxy.GENERIC)
 
         q_tile = SharedTile(config.tile_rows, config.stored(config.head_dim) * element)

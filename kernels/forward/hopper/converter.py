@@ -1,4 +1,4 @@
-"""The two warps that rewrite FP8 blocks between their load and their product."""
+"""The warps that rewrite FP8 blocks between their load and their product."""
 
 from collections.abc import Callable
 from itertools import product
@@ -12,11 +12,11 @@ from ...hardware import memory, ptx
 from ...hardware.formats import widen_fp8
 from ...hardware.ptx import select
 from ...hardware.shared_memory import Buffer
-from .config import CONVERTER_WARPS, Config, SharedStorage
+from .config import Config, SharedStorage
 from .gather import publish_gathered
 from .tile import await_tile
 
-_LOADS_AHEAD = 2  # a third spills from the warp's 32 registers
+_LOADS_AHEAD = 2  # a third spills from 32 registers
 
 
 @cute.jit
@@ -60,16 +60,17 @@ def _widen(config: Config, source: Buffer, target: Buffer, iteration: Int32, war
     lane, own = cute.arch.lane_idx(), warp * 16
     read = source.slot_address(iteration) + source.tile.offset(lane, own)
     write = target.slot_address(iteration) + target.tile.offset(lane, 2 * own)
-    columns = range(0, source.tile.row_bytes, CONVERTER_WARPS * 16)
+    columns = range(0, source.tile.row_bytes, config.converter_warps * 16)
     steps = list(product(range(0, config.tile_keys, 32), columns))
 
     def load(row: int, byte: int) -> list[Int32]:
         return memory.load_vector(source.tile.moved(read, row, byte), Int32, 4)
 
-    loaded = [load(*step) for step in steps[:_LOADS_AHEAD]]
+    ahead = _LOADS_AHEAD + (config.registers[0] > 32)
+    loaded = [load(*step) for step in steps[:ahead]]
     for index, (row, byte) in enumerate(steps):
-        if index + _LOADS_AHEAD < len(steps):
-            loaded.append(load(*steps[index + _LOADS_AHEAD]))
+        if index + ahead < len(steps):
+            loaded.append(load(*steps[index + ahead]))
         wide = [pair for word in loaded[index] for pair in widen_fp8("float16", word)]
         memory.store(target.tile.moved(write, row, 2 * byte), *wide[:4])
         memory.store(target.tile.moved(write, row, 2 * byte + 16), *wide[4:])
@@ -90,7 +91,7 @@ def _transpose(
     own_dim = warp * 16 + 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
     read = source.slot_address(iteration) + source.tile.offset(lane, warp * 16)
     write = target.slot_address(iteration) + target.tile.offset(own_dim, (lane >> 4) * 16)
-    dims = range(0, config.value_dim, CONVERTER_WARPS * 16)
+    dims = range(0, config.value_dim, config.converter_warps * 16)
     steps = list(product(dims, range(0, config.tile_keys, 32)))
 
     def load(dim: int, key: int) -> list[Int32]:

@@ -1,18 +1,16 @@
 """The Hopper forward: a persistent thread block of a producer and two or three consumer warpgroups.
 
-In the producer warpgroup, warp 0 chooses tiles and loads Q, and warp 1 loads K, V and bias. Warps 2
-and 3 convert FP8, or else gather the rows of small pages. Each consumer owns 64 rows of the tile.
-It runs one block's softmax while the tensor cores multiply the previous block's weights by V, and
-stores a tile while they score the next tile's first block. Consumers issue products in turn
-(ping-pong), so the tensor cores never idle. FP8 has too few registers for those overlaps, and
+In the producer warpgroup, warp 0 chooses tiles and loads Q, and the others bring K, V and bias
+(producers.py). An FP8 cache may have a last warpgroup of converters. Each consumer owns 64 rows of
+the tile. It runs one block's softmax while the tensor cores multiply the previous block's weights
+by V, and stores a tile while they score the next tile's first block. Consumers issue products in
+turn (ping-pong), so the tensor cores never idle. FP8 has too few registers for those overlaps, and
 relies on the other consumers to fill its waits.
-
-With `patterns`, warp 3 lists the visible blocks, and warp 2 alone gathers.
 
 Masks, packing, lengths and paging are run-time values that reach the consumers as a `Tile`.
 """
 
-from functools import partial
+import math
 from typing import Any
 
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
@@ -32,18 +30,17 @@ from ...hardware import memory, ptx, tma, wgmma
 from ...hardware.formats import ELEMENT_BYTES, ELEMENT_TYPES, unpack_pair
 from ...hardware.fragments import THREAD_ROWS, by_rows, pack_as_operand, scale_rows
 from ...hardware.warp import uniform
-from .block_list import follow_list, list_blocks
-from .config import REGISTERS, Config, SharedStorage
+from .config import Config, SharedStorage
 from .converter import convert_blocks
-from .gather import GATHERED, gather_block, gather_blocks
-from .loader import load_blocks, load_listed_block
+from .gather import GATHERED
 from .modifiers import BlockModifiers, read_slopes
 from .output import finish_row, store_output
+from .producers import produce
 from .promotion import PromotedProduct
 from .queries import narrow_queries, sign_queries
 from .rows import Rows
 from .softmax import Fp8Softmax, SpeculativeSoftmax
-from .tile import Tile, await_tile, read_tile
+from .tile import await_tile, read_tile
 from .tile_scheduler import schedule_tiles
 from .walks import ListWalk, RunWalk
 
@@ -95,7 +92,7 @@ def declare(config: Config) -> Declaration:
     shared = SharedStorage(config, base=0)
     return Declaration(
         parameters=parameters,
-        threads=(1 + config.consumers) * wgmma.THREADS,
+        threads=(1 + config.consumers + config.has_converter_group) * wgmma.THREADS,
         shared_bytes=shared.size,
         min_blocks=config.min_blocks,
         waits_for_predecessor=True,
@@ -131,47 +128,25 @@ def run(config: Constexpr, p: Parameters) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
 
-    producer_registers, consumer_registers = REGISTERS[config.tile_rows, config.min_blocks]
+    producer_registers, consumer_registers = config.registers
     if warp < 4:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == 0:
             schedule_tiles(config, p, shared)
-        elif const_expr(config.patterns):
-            _produce_listed(config, p, shared, warp)
-        elif warp == 1:
-            load_blocks(config, p, shared)
-        elif const_expr(config.converts):
-            convert_blocks(config, p, shared, warp - 2)
-        elif p.box_rows == 0:
-            if warp == 2:
-                gather_blocks(config, p, shared, "k")
-            else:
-                gather_blocks(config, p, shared, "v")
-    else:
+        else:
+            produce(config, p, shared, warp)
+    elif (warp < 4 + config.consumer_warps) | (not config.has_converter_group):
         cute.arch.setmaxregister_increase(consumer_registers)
         Consumer(config, p, shared, warp - 4).run()
-
-
-@cute.jit
-def _produce_listed(config: Constexpr, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
-    if warp == 1:
-        follow_list(shared, partial(load_listed_block, config, p, shared))
-    elif warp == 3:
-        list_blocks(config, p, shared)
-    elif p.box_rows == 0:
-        follow_list(shared, partial(_gather_both, config, p, shared))
-        memory.await_copies()
-
-
-def _gather_both(
-    config: Config, p: Parameters, shared: SharedStorage, iteration: Int32, tile: Tile, key: Int32
-) -> None:
-    for name in "kv":
-        gather_block(config, p, shared, name, iteration, tile, key)
+    elif const_expr(config.has_converter_group):
+        cute.arch.setmaxregister_decrease(producer_registers)
+        convert_blocks(config, p, shared, warp & 3)
 
 
 def _value_product(config: Config, columns: int) -> wgmma.Product:
-    parts = 2 if config.min_blocks > 1 and columns > 128 else 1
+    """No instruction may need more registers than a thread has at launch, which may be 128."""
+    is_tight = config.min_blocks > 1 or config.has_converter_group
+    parts = columns // math.gcd(columns, 128) if is_tight and columns > 128 else 1
     weight = ELEMENT_TYPES[config.product_dtype]
     return wgmma.Product(weight, columns, a_in_registers=True, transposed=True, parts=parts)
 

@@ -1,12 +1,15 @@
 """The record in shared memory by which the scheduler hands a tile to the other warps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_type_hints
 
-from cutlass import Float32, Int32
+import cutlass
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from aot_build.declaration import Parameters
 
-from ...hardware import memory
+from ...common.mask import KeyBlocks
+from ...hardware import memory, ptx
 from ...hardware.warp import first_lane, uniform
 from .config import RECORD_BYTES, Config, SharedStorage
 
@@ -37,6 +40,7 @@ class Tile(NamedTuple):
     seed_high: Int32
 
 
+_LOOKAHEAD_BLOCKS = 3  # the time that choosing the next tile and loading its queries may take
 _KINDS = get_type_hints(Tile)
 
 
@@ -73,3 +77,29 @@ def await_tile(shared: SharedStorage, number: Int32) -> Int32:
     """Waits for a tile's record, and returns its number of blocks."""
     shared.record_pipeline.wait_full(number)
     return uniform(memory.load(_address(shared, number)))
+
+
+@cute.jit
+def follow_tiles(
+    config: Constexpr,
+    shared: SharedStorage,
+    take: Constexpr[Callable[..., None]],
+    asks: Constexpr[bool] = False,
+) -> None:
+    """Calls `take(iteration, tile, key)` for each block, from a tile's last back.
+
+    One warp `asks` the scheduler for the next tile.
+    """
+    number, iteration = Int32(0), Int32(0)
+    blocks = await_tile(shared, number)
+    while blocks > 0:
+        tile = Tile(*map(uniform, read_tile(shared, number)))
+        wanted_at = ptx.minimum(blocks, _LOOKAHEAD_BLOCKS)
+        for taken in cutlass.range(blocks, unroll=1):
+            left = blocks - taken
+            if const_expr(asks):
+                shared.tile_wanted.release(number, where=left == wanted_at)
+            take(iteration, tile, KeyBlocks(tile.first_key, config.tile_keys).key(left - 1))
+            iteration += 1
+        number += 1
+        blocks = await_tile(shared, number)

@@ -31,8 +31,8 @@ class Heuristics:
     wider_kernel_cost: float = 1.15
 
     # TMA loads pages that give boxes of at least this many rows. Smaller ones are gathered. At head
-    # dim 128 the two are level at 32, or 8 with FP8, and TMA takes 26% longer at 16.
-    least_box_rows: int = 32
+    # dim 128 on an H200, TMA is 4% faster than gathering at 16, and 20% slower at 8.
+    least_box_rows: int = 16
     least_fp8_box_rows: int = 8
 
     # Split-KV in the forward kernels. Costs are in steps: one block of keys for one tile.

@@ -6,6 +6,7 @@ from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..._plan import Argument
 from ..core.arguments import (
+    divisor_arguments,
     dropout_arguments,
     mask_arguments,
     modifier_arguments,
@@ -25,6 +26,7 @@ from .order import plan_order
 from .splits import count_resident, planned_tiles
 
 _DROPOUT_PATCH = 64  # keys that share a hash (kernels/common/dropout.py)
+_LEAST_BOX_ROWS = 8  # the swizzle's period; a warp then has a lane for each box of a block
 _SKEW = 8  # columns: half a sector (skew_of in kernels/forward/hopper/tile.py)
 
 
@@ -74,7 +76,7 @@ def _key_arguments(
     box_rows = _box_rows(problem, tile_keys)
     heuristics, is_fp8 = builder.heuristics, problem.k.item_bytes == 1
     least_rows = heuristics.least_fp8_box_rows if is_fp8 else heuristics.least_box_rows
-    if is_paged and box_rows < least_rows:
+    if is_paged and box_rows < max(least_rows, _LEAST_BOX_ROWS):
         box_rows = 0
     alignment = max(box_rows, 1) if is_paged else 1
     if bias is not None:
@@ -89,6 +91,8 @@ def _key_arguments(
         "odd_head_skew": _SKEW if box_rows and _gains_by_skew(problem, kernel) else 0,
         "key_width": problem.k.shape[3],
         "value_width": problem.v.shape[3],
+        **divisor_arguments("page", 1 if box_rows else max(problem.k.shape[1], 1)),
+        "is_near": int(not box_rows and _is_near(problem.k) and _is_near(problem.v)),
     }
     for name, view in (("k", problem.k), ("v", problem.v)):
         arguments |= strided(name, None if box_rows else view, "batch", "row", "head")
@@ -98,6 +102,12 @@ def _key_arguments(
         else:
             arguments |= dict.fromkeys((f"{name}_map", f"{name}_row_step", f"{name}_head_step"), 0)
     return arguments
+
+
+def _is_near(cache: View) -> bool:
+    """Whether 32 bits can count the vectors from a head's first row to its last."""
+    last = sum((cache.shape[axis] - 1) * cache.strides[axis] for axis in (0, 1))
+    return last * cache.item_bytes < 2**32 * VECTOR_BYTES
 
 
 def _streams_keys(problem: Problem, tiling: Tiling) -> bool:

@@ -73,7 +73,8 @@ def _lower_tiles(
     heuristics, mask, (_, queries, _, dim) = builder.heuristics, problem.mask, problem.q.shape
     find = partial(any_with, builder.device, problem, "forward_hopper")
     wider = find(tile_rows=2 * _SMALL_TILE)
-    if wider and wider not in usual and problem.k.item_bytes == 2:
+    is_weighed = wider in usual and (wider is usual[0] or usual[0].costs)
+    if wider and not is_weighed and problem.q.item_bytes == 2:
         yield wider, heuristics.wider_kernel_cost
     small = find(tile_rows=_SMALL_TILE)
     # Its thread blocks would spread over a margin too.
