@@ -3,6 +3,7 @@
 The files in `manifests` are verbatim copies, which stand for users' own. Never edit them.
 """
 
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,15 @@ from aot_build.sources import snapshot
 from aot_build.tuning_spaces import with_candidates
 
 COPIES = Path(__file__).with_name("manifests")
+# Hopper variants that have other settings today.
+RETUNED = [
+    ("head_dim=128, block_keys=16, stages=12,", "head_dim=128, block_keys=32, stages=8,"),
+    (
+        r"(value_dim=192, tile_rows=128), tile_keys=112(.*)query_stages=1",
+        r"\1, tile_keys=64\2query_stages=2",
+    ),
+    (r"(value_dim=128, .* tile_keys=128, .* fp8_cache=True, .* early_keys)=16", r"\1=48"),
+]
 
 
 def declare(variants, folder=CHECKOUT / "kernels"):
@@ -46,9 +56,8 @@ def test_the_released_files_give_todays_sources_and_settings():
 
     released = kernels(COPIES / "manifest.toml")
     assert len(released) == 167
-    # Hopper's 16-bit decode at head dim 128 has been given larger blocks since.
-    retuned = "head_dim=128, block_keys=16, stages=12,", "head_dim=128, block_keys=32, stages=8,"
-    released = {(*names, config.replace(*retuned)) for *names, config in released}
+    for before, after in RETUNED:
+        released = {(*names, re.sub(before, after, config)) for *names, config in released}
     assert released <= kernels(CHECKOUT / "manifest.toml")
 
 
