@@ -151,3 +151,10 @@ def test_a_bfloat16_query_beyond_float16s_range_with_an_fp8_cache(arch, rng, exp
     q = (q.astype(np.float32) * 2.0 ** (exponent + sizes)).astype(q.dtype)
     q[0, 0, 1] = 0
     check("attention", q, k, v, seqused_q=ints(8), q_scale=2.0**-exponent, **options)
+
+
+@pytest.mark.parametrize(("queries", "tile_rows"), [(128, 128), (4096, 192)])
+def test_an_fp8_cache_takes_the_tile_that_suits_the_queries(queries, tile_rows):
+    q, cache = np.empty((4, queries, 8, 64), "bfloat16"), np.empty((4, 4096, 8, 64), FP8)
+    plan = aot_attention.explain(aot_attention.attention, q, cache, cache, device="sm_90")
+    assert any(name.endswith(f"tile_rows{tile_rows}-fp8_cache") for name in plan.kernels)

@@ -73,8 +73,9 @@ def _lower_tiles(
     heuristics, mask, (_, queries, _, dim) = builder.heuristics, problem.mask, problem.q.shape
     find = partial(any_with, builder.device, problem, "forward_hopper")
     wider = find(tile_rows=2 * _SMALL_TILE)
-    is_weighed = wider in usual and (wider is usual[0] or usual[0].costs)
-    if wider and not is_weighed and problem.q.item_bytes == 2:
+    # No tuned costs weigh an FP8 cache's two tiles.
+    weighed = usual[:1] if problem.k.item_bytes == 1 else usual
+    if wider and wider not in weighed and problem.q.item_bytes == 2:
         yield wider, heuristics.wider_kernel_cost
     small = find(tile_rows=_SMALL_TILE)
     # Its thread blocks would spread over a margin too.
