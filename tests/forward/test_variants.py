@@ -69,7 +69,7 @@ def test_variant_on_pages(arch, kernel, rng, page_size):
     shape = Heads(2, 2, config["head_dim"], config["value_dim"], config["dtype"], kv_dtype)
     keys = 3 * config["tile_keys"] + 7
     operands, table = shape.paged(rng, [9], [keys], page_size)
-    options = {"page_table": table, "causal": True}
+    options = {"page_table": table, "causal": True, "num_splits": 2}
     if config.get("modifiers"):
         options["softcap"] = 5.0
     if config.get("patterns"):
