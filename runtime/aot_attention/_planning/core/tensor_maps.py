@@ -7,6 +7,7 @@ from ..._plan import Address, Argument, TensorMap
 from .tiling import Tiling
 from .view import VECTOR_BYTES, View
 
+LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
 _ROW_AXIS = 2**30
 _LONGEST_BOX = 256  # that TMA allows
 

@@ -24,10 +24,9 @@ from ..core.split_kv import (
     resident_blocks,
 )
 from ..core.staging import stage_inputs, writable
+from ..core.tensor_maps import LEAST_BOX_ROWS
 from ..core.tiling import GAPS, entry_arguments
 from ..core.view import View
-
-_LEAST_BOX_ROWS = 8  # the swizzle's period; smaller pages go through cp.async
 
 
 class _RowTiling(NamedTuple):
@@ -169,7 +168,7 @@ def _box_rows(kernel: Kernel, problem: Problem) -> int:
     if problem.page_table is None:
         return kernel.size("block_keys")
     rows = math.gcd(problem.k.shape[1], kernel.size("block_keys"))
-    return rows if rows >= _LEAST_BOX_ROWS else 0
+    return rows if rows >= LEAST_BOX_ROWS else 0
 
 
 def _tma_arguments(kernel: Kernel, problem: Problem, box_rows: int) -> dict[str, Argument]:

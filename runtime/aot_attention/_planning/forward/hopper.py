@@ -19,14 +19,13 @@ from ..core.arguments import (
 from ..core.builder import PlanBuilder, ceil_div, round_up
 from ..core.copy import plan_copy
 from ..core.problem import UNBOUNDED, Problem
-from ..core.tensor_maps import cache_policy, rows_map, tile_map
+from ..core.tensor_maps import LEAST_BOX_ROWS, cache_policy, rows_map, tile_map
 from ..core.tiling import Tiling
 from ..core.view import VECTOR_BYTES, View
 from .order import plan_order
 from .splits import count_resident, planned_tiles
 
 _DROPOUT_PATCH = 64  # keys that share a hash (kernels/common/dropout.py)
-_LEAST_BOX_ROWS = 8  # the swizzle's period; a warp then has a lane for each box of a block
 _SKEW = 8  # columns: half a sector (skew_of in kernels/forward/hopper/tile.py)
 
 
@@ -76,7 +75,8 @@ def _key_arguments(
     box_rows = _box_rows(problem, tile_keys)
     heuristics, is_fp8 = builder.heuristics, problem.k.item_bytes == 1
     least_rows = heuristics.least_fp8_box_rows if is_fp8 else heuristics.least_box_rows
-    if is_paged and box_rows < max(least_rows, _LEAST_BOX_ROWS):
+    # With the least box, a warp still has a lane for each box of a block.
+    if is_paged and box_rows < max(least_rows, LEAST_BOX_ROWS):
         box_rows = 0
     alignment = max(box_rows, 1) if is_paged else 1
     if bias is not None:
