@@ -4,7 +4,7 @@
 
 INSTRUCTION(no_effect,
             "fence|membar|wgmma.fence|setmaxnreg|griddepcontrol.launch_dependents|"
-            "nanosleep|prefetch|prefetchu|cp.async.bulk.prefetch") {
+            "nanosleep|prefetch.tensormap|prefetchu|cp.async.bulk.prefetch") {
   op.modifiers.clear();
   op.operands.clear();
   return [](Warp&) {};

@@ -1,4 +1,6 @@
 // Moves, loads, stores, atomics and address conversions.
+#include <utility>
+
 #include "elementwise.h"
 #include "reductions.h"
 #include "vectors.h"
@@ -48,14 +50,49 @@ INSTRUCTION(move, "mov") {
   };
 }
 
+// For a relaxed load or a prefetch, which may precede griddepcontrol.wait.
+static auto locate_early(Warp& w, Address const& address, int size) {
+  bool const was_running = std::exchange(w.block->predecessor_running, false);
+  auto const places = w.locate(address, w.lanes, size, false);
+  w.block->predecessor_running = was_running;
+  return places;
+}
+
+// What an early load may see, as the predecessor may still write. A third of the warps read the
+// truth, a third one wrong bit in one word of every four, and a third noise.
+static u32 garbled(Warp const& w, u32 lane, u32 word) {
+  u32 const warp = w.block->index[0] * 5 + w.index;
+  u32 const noise = (warp + word + 1) * 2654435761u;
+  if (warp % 3 == 1) return lane % 4 == noise >> 30 ? word ^ 1u << (noise >> 20) % 20 : word;
+  return warp % 3 ? noise : word;
+}
+
+INSTRUCTION(prefetch, "prefetch") {
+  op.option("L1|L2");
+  Address const address = op.address(op.space());
+  return [=](Warp& w) { locate_early(w, address, 1); };
+}
+
 INSTRUCTION(load, "ld|ldu") {
   op.option("v2|v4");
   Space const space = op.space();
   Type const& type = op.type();
   Vector const to(type, op.targets(type));
   Address const address = op.address(space);
-  bool const acquires = op.flag("acquire"), may_spin = acquires || op.flag("volatile|relaxed");
+  bool const acquires = op.flag("acquire"), is_relaxed = op.flag("relaxed");
+  bool const may_spin = acquires || is_relaxed || op.flag("volatile");
+  bool const may_be_early = is_relaxed && space == Space::Global && to.size() == 4;
   return [=](Warp& w) {
+    if (may_be_early && w.block->predecessor_running) {
+      auto const places = locate_early(w, address, 4);
+      for (int lane : Each{w.lanes}) {
+        u32 word;
+        memcpy(&word, places[lane], 4);
+        word = garbled(w, lane, word);
+        to.scatter(w, lane, reinterpret_cast<u8*>(&word));
+      }
+      return;
+    }
     auto const places = w.locate(address, w.lanes, to.size(), false);
     for (int lane : Each{w.lanes}) to.scatter(w, lane, places[lane]);
     if (acquires && space == Space::Global) w.clock.has_unfenced_acquire = true;
