@@ -11,12 +11,12 @@ from aot_build.declaration import Declaration, Parameters
 
 from ..common.sequences import find_record
 from ..common.split_kv import CutRequest
-from ..common.split_table import SPLITS, UNIT_THREADS, SplitRecord, read_split_record
+from ..common.split_table import LANES, SPLITS, UNIT_THREADS, SplitRecord, read_split_record
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
 from ..hardware.target import target_of
-from .lanes import merge_splits
-from .output import MERGED, store_merged
+from .lanes import LaneSplits
+from .output import MERGED, Destination
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _merge_unit(p: Parameters, record: SplitRecord, unit: Int32) -> None:
     token, head = ptx.divide(row, p.partial_rows)
     exists, slot = token < record.query_rows, record.first_slot + token * record.splits
     cut = CutRequest(select(exists, record.splits, 0), slot, slot + 1)
-    state = merge_splits(p, cut, head, vector * 4, record.lane_bits)
+    state = LaneSplits(p, LANES, cut, head, vector * 4, record.lane_bits).merge()
     place = {"batch": record.batch, "row": record.query_start + token, "head": head}
     is_first = thread & (1 << record.lane_bits) - 1 == 0
-    store_merged(p, place, vector * 4, state, where=exists & is_first)
+    Destination.at(p, place, vector * 4).store(p, state, where=exists & is_first)

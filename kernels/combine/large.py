@@ -14,10 +14,10 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
 from aot_build.declaration import Declaration, Parameters, Traced
 
 from ..common.merge import State, merge
-from ..common.split_kv import RECORD_BYTES, CutRequest, Tokens, load_partial, read_cut
+from ..common.split_kv import RECORD_BYTES, CutRequest, Partial, Tokens, read_cut
 from ..hardware import memory, ptx
 from ..hardware.target import target_of
-from .output import COMBINE, store_request_row
+from .output import COMBINE, Destination
 
 THREADS, _THREAD_BITS = 256, 8
 _LOADS = 8
@@ -42,11 +42,18 @@ class Vectors:
         return 4 * self.values + 16
 
 
-_FLOATS = Vectors(
-    4,
-    lambda p, slot, row, vector, exists: load_partial(p, slot, row, vector * 4, exists),
-    lambda p, tokens, row, vector, *rest: store_request_row(p, tokens, row, vector * 4, *rest),
-)
+def _load_floats(p: Parameters, slot: Int32, row: Int32, vector: Int32, exists: Boolean) -> State:
+    return Partial.at(p, slot, row, vector * 4).load(exists)
+
+
+def _store_floats(
+    p: Parameters, tokens: Tokens, row: Int32, vector: Int32, state: State, where: Boolean
+) -> None:
+    where &= row < tokens.number * p.heads
+    Destination.in_tile(p, tokens, row, vector * 4).store(p, state, where)
+
+
+_FLOATS = Vectors(4, _load_floats, _store_floats)
 
 
 def declare(config: Config) -> Declaration:

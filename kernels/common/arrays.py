@@ -26,6 +26,11 @@ def load_entry(p: Parameters, name: str, wanted: Boolean | bool = True, **indice
     return memory.load_bytes(address_in(p, name, 4, **indices), 4, wanted)[0]
 
 
+def peek_entry(p: Parameters, name: str, wanted: Boolean, **indices: Int32) -> Int32:
+    """The same, before the wait for the kernel before. The value may then be anything."""
+    return memory.load_bytes(address_in(p, name, 4, **indices), 4, wanted, relaxed=True)[0]
+
+
 def load_float(
     p: Parameters, name: str, wanted: Boolean | bool = True, **indices: Int32
 ) -> Float32:

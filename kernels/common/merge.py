@@ -68,6 +68,18 @@ def add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
     return both.normalized()[0], both.lse()
 
 
+class LaneShape(NamedTuple):
+    """How a combine kernel's lanes share the splits of four columns."""
+
+    depth: int  # the splits that a lane loads at once
+    most_bits: int
+
+    def count_bits(self, splits: Int32) -> Int32:
+        """2^bits lanes share that many splits."""
+        lanes = ptx.ceil_divide(splits, self.depth)
+        return ptx.minimum(ptx.floor_log2(2 * lanes - 1), self.most_bits)
+
+
 class LaneGroup(Traced):
     """2^bits lanes, `distance` apart, that each hold some states of the same columns."""
 

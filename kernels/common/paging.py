@@ -6,24 +6,27 @@ from aot_build.declaration import Parameters
 
 from ..hardware import memory, ptx
 from .arrays import address_in, load_entry
-from .parameters import Group
-
-PAGE_DIVISOR: Group = {"page_multiplier": "i32", "page_shift": "i32"}
 
 
 def page_of(p: Parameters, slot: Int32) -> Int32:
-    """`slot // page_size` by PAGE_DIVISOR, in a fifth of a division's instructions."""
+    """`slot // page_size`, in a fifth of a division's instructions."""
     return ptx.high_word(2 * slot, p.page_multiplier, p.page_shift)
 
 
-def locate_key(p: Parameters, batch: Int32, key: Int32, key_end: Int32) -> tuple[Int32, Int32]:
-    """The page and the row in it. The table is not read for a key at or past `key_end`.
+def clamp_page(p: Parameters, page: Int32) -> Int32:
+    return ptx.clamp(page, 0, p.pages - 1)
+
+
+def locate_key(
+    p: Parameters, batch: Int32, key: Int32, key_end: Int32 | None
+) -> tuple[Int32, Int32]:
+    """The page and the row in it. The table is not read for a key at or past `key_end`, if any.
 
     It has no branch, so that the loads of several keys are in flight together.
     """
-    entry, row = ptx.divide(key, p.page_size)
-    page = load_entry(p, "page_table", key < key_end, batch=batch, page=entry)
-    return ptx.clamp(page, 0, p.pages - 1), row
+    entry = page_of(p, key)
+    page = load_entry(p, "page_table", key_end is None or key < key_end, batch=batch, page=entry)
+    return clamp_page(p, page), key - entry * p.page_size
 
 
 def prefetch_pages(p: Parameters, batch: Int32, batches: Int32, keys: Int32) -> None:

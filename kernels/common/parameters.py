@@ -34,7 +34,14 @@ MODIFIERS: Group = {
 
 # Key j of a sequence is row (key_start + j) % page_size of the page
 # page_table[key_batch, (key_start + j) // page_size], which kernels clamp to [0, pages).
-PAGING: Group = {**strided("page_table", "batch", "page"), "page_size": "i32", "pages": "i32"}
+PAGING: Group = {
+    **strided("page_table", "batch", "page"),
+    "page_size": "i32",
+    "pages": "i32",
+    # n // page_size is (2 * n * page_multiplier) >> (32 + page_shift).
+    "page_multiplier": "i32",
+    "page_shift": "i32",
+}
 
 OUTPUT: Group = {
     **strided("out", "batch", "row", "head"),

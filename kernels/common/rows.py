@@ -44,15 +44,24 @@ class RowLoader(Traced):
         row_bytes: Int32 | None = None,
         *,
         whole_lines: bool = False,
-        from_own_byte: bool = False,
     ) -> None:
         """`sources` has the thread's row of each pass. Rows may be narrower than the tile."""
+        own = ((start + Int64(self.byte), exists) for start, exists in sources)
+        self.copy_vectors(target, own, row_bytes, whole_lines=whole_lines)
+
+    def copy_vectors(
+        self,
+        target: Int32,
+        sources: Iterable[Source],
+        row_bytes: Int32 | None = None,
+        *,
+        whole_lines: bool = False,
+    ) -> None:
+        """Does the same from the address of the thread's first vector in each row."""
         tile = self._tile
         for number, (source, exists) in enumerate(sources):
             groups, within = divmod(number * self.pass_rows, 8)  # The swizzle repeats every 8 rows.
             start = target + tile.offset(self.row + within, self.byte)
-            if not from_own_byte:
-                source += Int64(self.byte)
             for along in range(0, tile.row_bytes, self._run_bytes):
                 wanted = exists if row_bytes is None else exists & (self.byte + along < row_bytes)
                 place = tile.moved(start, groups * 8, along)
@@ -66,18 +75,18 @@ class RowLoader(Traced):
             yield own, self.row + first < count
             own += stride_bytes * self.pass_rows
 
-    def gathered(self, addresses: list[Int64], live: Span | None = None) -> Iterator[Source]:
+    def gathered(self, addresses: list[Int64], live: Span) -> Iterator[Source]:
         """Yields rows for one warp, whose lanes have each found the address of one in every 32."""
         for first in self.passes():
             own = address_from_lane(addresses[first // 32], first % 32 + self.row)
-            yield own, Boolean(True) if live is None else live.holds(self.row + first, 1)
+            yield own, live.holds(self.row + first, 1)
 
     def nearby_row(self) -> Int32:
         """The one row in every 32 whose offset this lane brings to `gathered_nearby`."""
         return self.byte // VECTOR_BYTES * self.pass_rows + self.row
 
     def gathered_nearby(self, base: Int64, offsets: list[Int32]) -> Iterator[Source]:
-        """Does the same for rows under 2^32 vectors from `base`, with one shuffle each, not two."""
+        """Yields, for `copy_vectors`, rows under 2^32 vectors from `base`, by one shuffle each."""
         lanes, base = 32 // self.pass_rows, base + Int64(self.byte)
         for first in self.passes():
             own = from_neighbour(offsets[first // 32], first % 32 // self.pass_rows, lanes)

@@ -29,9 +29,6 @@ from ..hardware.warp import across_warp, ballot, count_bits, running_sums
 from .merge import EMPTY_LSE_BITS, State
 from .parameters import Group
 
-# A combine kernel's lane loads this many splits at once. 16 lanes then hold a split from each of
-# an H100's 132 multiprocessors.
-LANE_SPLITS, MOST_LANE_BITS = 9, 4
 RECORD_BYTES = 16  # splits + (second_slot << 16), and then the Tokens
 
 PARTIALS: Group = {
@@ -106,29 +103,40 @@ class _Survey(NamedTuple):
     extent: Extent
 
 
+class Partial(NamedTuple):
+    """The addresses of some columns of a row of a split's result, and of the row's LSE."""
+
+    out: Int64
+    lse: Int64
+
+    @staticmethod
+    def at(p: Parameters, slot: Int32, row: Int32, column: Int32) -> "Partial":
+        out, lse = partial_addresses(p, slot, row)
+        return Partial(out + Int64(column * 4), lse)
+
+    def pinned(self) -> "Partial":
+        return Partial(*map(ptx.pinned, self))
+
+    def load(self, exists: Boolean) -> State:
+        """Four columns. A split that does not exist is empty."""
+        lse = as_float(memory.load_bytes(self.lse, 4, exists, EMPTY_LSE_BITS)[0])
+        return State.of(lse, as_floats(memory.load_bytes(self.out, 16, exists)))
+
+
 def read_cut(p: Parameters, record: Int32) -> tuple[CutRequest, Tokens]:
+    return decode_record(p, record, memory.load_vector(record_address(p, record), Int32, 4))
+
+
+def decode_record(p: Parameters, record: Int32, words: list[Int32]) -> tuple[CutRequest, Tokens]:
     """With free cuts, a partition's record has the tile that it continued."""
-    word, *tokens = memory.load_vector(_record_address(p, record), Int32, 4)
+    word, *tokens = words
     second_slot = select(p.splits == 0, word >> 16, record * p.splits + 1)
     first_slot = second_slot - 1 + select(p.splits == 0, p.partitions, 0)
     return CutRequest(word & 0xFFFF, first_slot, second_slot), Tokens(*tokens)
 
 
-def _record_address(p: Parameters, record: Int32) -> Int64:
+def record_address(p: Parameters, record: Int32) -> Int64:
     return p.split_records + Int64(record) * RECORD_BYTES
-
-
-def count_lane_bits(splits: Int32) -> Int32:
-    """In a combine kernel, 2^bits lanes share the splits of four columns."""
-    lanes = ptx.ceil_divide(splits, LANE_SPLITS)
-    return ptx.minimum(ptx.floor_log2(2 * lanes - 1), MOST_LANE_BITS)
-
-
-def load_partial(p: Parameters, slot: Int32, row: Int32, column: Int32, exists: Boolean) -> State:
-    """Four columns of a split's result. One that does not exist is empty."""
-    out, lse = partial_addresses(p, slot, row)
-    own = as_float(memory.load_bytes(lse, 4, exists, EMPTY_LSE_BITS)[0])
-    return State.of(own, as_floats(memory.load_bytes(out + Int64(column * 4), 16, exists)))
 
 
 def partial_addresses(p: Parameters, slot: Int32, row: Int32) -> tuple[Int64, Int64]:
@@ -161,7 +169,7 @@ class Share(Traced):
         self._state = cute.make_rmem_tensor(3 + len(self._surveyed.facts), Int32)
         self._state[0], self._state[1], self._state[2] = request, start, partition * self._share
         is_keeper = self._keeps_records & self._cuts_freely()
-        memory.store(_record_address(p, partition), *[Int32(0)] * 4, where=is_keeper)
+        memory.store(record_address(p, partition), *[Int32(0)] * 4, where=is_keeper)
 
     def first_split(self) -> Split:
         """Does what the first `next_split` would, sooner: the survey has measured its request."""
@@ -284,7 +292,7 @@ class Share(Traced):
         return Split(request, tile, first, end - first, blocks, slot), start + step
 
     def _write_record(self, index: Int32, word: Int32, tokens: Tokens) -> None:
-        memory.store(_record_address(self._p, index), word, *tokens, where=self._keeps_records)
+        memory.store(record_address(self._p, index), word, *tokens, where=self._keeps_records)
 
 
 class AlignedShare(Share):

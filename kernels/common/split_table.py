@@ -14,10 +14,13 @@ from aot_build.declaration import Parameters
 
 from ..hardware import ptx
 from .mask import Span
+from .merge import LaneShape
 from .parameters import Group
 from .sequences import read_record
 
 UNIT_THREADS = 256  # A combine unit is the work of one thread block of combine/forward.py.
+# 16 lanes hold a split from each of an H100's 132 multiprocessors.
+LANES = LaneShape(depth=9, most_bits=4)
 
 SPLITS: Group = {
     "split_table": "address",  # null if no sequence is split

@@ -22,6 +22,7 @@ from ..common.scores import Place, Scales, ScoreModifiers, read_slope
 from ..common.sequences import prefetch_entries
 from ..common.softmax import Softmax, WeightRange
 from ..common.split_kv import SPLIT_KV, Tokens
+from ..common.warmup import WARMUP
 from ..hardware import memory
 from ..hardware.fragments import (
     THREAD_ROWS,
@@ -50,6 +51,7 @@ def declare(config: Config) -> Declaration:
         **SPLIT_KV,
         **MASK,
         **PAGING,
+        **WARMUP,
         **CACHE,
         **SCALES,
         "softcap": "f32",  # 0 for none
@@ -70,6 +72,7 @@ def declare(config: Config) -> Declaration:
             "value_dim": config.head_dim,
             "span": config.tile.span,
             "warp_rows": WARP_ROWS,
+            "consumer_threads": 32 * config.consumer_warps,
             "most_tiles": MOST_TILES,
         },
     )
@@ -81,7 +84,6 @@ def run(config: Constexpr, p: Parameters) -> None:
     base = memory.shared_base()
     shared = SharedStorage(config, uniform(base))
     warp = uniform(Int32(cute.arch.warp_idx()))
-    target_of(config).launch_dependents()
     if warp == 0:
         if cute.arch.lane_idx() == 0:
             shared.pipeline.initialize(FILLING_ARRIVALS, Int32(config.team) << p.row_bits)
@@ -152,6 +154,8 @@ class Consumer(Traced):
             tokens, skipped = tokens_of(p, split, tokens), split.tile * p.tile_tokens
             out_scale = self.begin(tokens)
             split_kv.record(split, tokens)
+            # No sooner, so that the combine kernel's early read finds the record.
+            target_of(config).launch_dependents()
             blocks = keys.blocks(config, p)
             keys = keys._replace(position=keys.position + skipped, tokens=tokens.number)
             seat = (self.turn - iteration) & (self.turns - 1)

@@ -16,6 +16,7 @@ from ..common.mask import Span
 from ..common.paging import locate_slot, prefetch_pages
 from ..common.parameters import Group, strided
 from ..common.rows import RowLoader
+from ..common.warmup import warm_cache
 from ..hardware import mbarrier, tma
 from ..hardware.ptx import select
 from ..hardware.target import target_of
@@ -43,7 +44,7 @@ class Block(NamedTuple):
 def prefetch_cache(config: Constexpr, p: Parameters) -> None:
     """Fetches what the first loads will need, while the producers still read the lengths.
 
-    The consumers call it. A prefetch may precede the wait for the kernel before.
+    The consumers call it, before their wait for the kernel before.
     """
     if const_expr(target_of(config).has_tma):
         if p.box_rows != 0:
@@ -51,6 +52,8 @@ def prefetch_cache(config: Constexpr, p: Parameters) -> None:
             tma.prefetch_descriptor(p.v_map)
     warp = cute.arch.block_idx()[0] * config.consumer_warps + cute.arch.warp_idx()
     prefetch_pages(p, warp, p.key_batches, p.key_rows)
+    thread, widths = warp * 32 + cute.arch.lane_idx(), (p.head_dim, p.out_dim)
+    warm_cache(p, thread, widths, config.head_dim, config.cache_item_bytes)
 
 
 @cute.jit

@@ -112,7 +112,7 @@ class Tile(Traced):
         return address_in(self._p, "q", 2, batch=tokens.batch, row=token, head=row.head)
 
     def divide_keys(self, keeps_records: bool) -> SplitKV:
-        """Waits for the kernel before, so it must precede any use of global memory."""
+        """Waits for the kernel before, so it must precede any trusted use of global memory."""
         is_keeper = Boolean(False)
         if keeps_records:
             is_keeper = (self._index == 0) & (cute.arch.thread_idx()[0] == 0)

@@ -91,13 +91,21 @@ def fence_async_proxy(where: Boolean | None = None) -> None:
 
 
 def load_bytes(
-    address: Int64, size: int, wanted: Boolean | bool = True, default: int = 0
+    address: Int64,
+    size: int,
+    wanted: Boolean | bool = True,
+    default: int = 0,
+    *,
+    relaxed: bool = False,
 ) -> list[Int32]:
-    """1, 2, 4, 8 or 16 aligned bytes of global memory. Each word is `default` if not wanted."""
+    """1, 2, 4, 8 or 16 aligned bytes of global memory. Each word is `default` if not wanted.
+
+    A relaxed load bypasses L1, and may race with a store.
+    """
     count = -(-size // 4)
     kind, registers = _access(size, 0)
     text = "".join(f"mov.b32 ${i}, {default}; " for i in range(count))
-    text += f"@${count + 1} ld.global.{kind} {registers}, [${count}];"
+    text += f"@${count + 1} ld{'.relaxed.gpu' * relaxed}.global.{kind} {registers}, [${count}];"
     return ptx.asm(text, [Int32] * count, address, Boolean(wanted))
 
 

@@ -191,5 +191,10 @@ def opaque_sum(a: Int64, b: Int64) -> Int64:
     return compute("add.s64", Int64, a, b)
 
 
+def pinned(value: Any) -> Any:
+    """The same value, which the compiler may not put off computing until it is needed."""
+    return asm(f"mov.b{value.width} $0, $1;", [type(value)], value)[0]
+
+
 def trap(where: Boolean) -> None:
     asm("@$0 trap;", [], where)

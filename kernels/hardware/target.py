@@ -20,7 +20,7 @@ class Target:
             cute.arch.griddepcontrol_launch_dependents()
 
     def dependent_launch_wait(self) -> None:
-        """Waits for the kernel before. It must precede any use of global memory."""
+        """Waits for the kernel before. Only prefetches and untrusted loads may precede it."""
         if self.has_dependent_launch:
             cute.arch.griddepcontrol_wait()
 

@@ -11,6 +11,9 @@ from . import ptx
 
 _ROW_AXIS = 2**30
 _LONGEST_BOX = 256
+# Results of createpolicy, for all of a load's lines. With its evict_normal in place of the second,
+# dense prefill took 5% longer on an H200.
+_EVICT_FIRST, _NO_POLICY = 0x12F0000000000000, 0x1000000000000000
 
 
 def _descriptor(tensor_map: Any) -> Int64:
@@ -23,11 +26,7 @@ def prefetch_descriptor(tensor_map: Any) -> None:
 
 def cache_policy(evicts_first: Boolean) -> Int64:
     """For data that is read once, L2 should evict it before anything else."""
-    first, normal = (
-        ptx.asm(f"createpolicy.fractional.L2::evict_{kind}.b64 $0, 1.0;", [Int64], pure=True)[0]
-        for kind in ("first", "normal")
-    )
-    return ptx.select(evicts_first, first, normal)
+    return ptx.select(evicts_first, Int64(_EVICT_FIRST), _NO_POLICY)
 
 
 def load_box(

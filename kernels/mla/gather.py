@@ -18,7 +18,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 from aot_build.declaration import Parameters, Traced
 
 from ..common.arrays import address_in, load_entry
-from ..common.paging import PAGE_DIVISOR, page_of
+from ..common.paging import page_of
 from ..common.parameters import Group, strided
 from ..hardware import memory, ptx
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8, widen_fp8_by_bits
@@ -40,7 +40,6 @@ GATHERED: Group = {
     **strided("q_rope", "batch", "row", "head"),
     **strided("latent_cache", "page", "row"),  # The caches' strides count bytes.
     **strided("rope_cache", "page", "row"),
-    **PAGE_DIVISOR,
     "is_sparse": "i32",  # If so, an entry of the table is a slot, and a bad one is skipped.
 }
 

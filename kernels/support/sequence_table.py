@@ -15,8 +15,7 @@ from aot_build.declaration import Declaration, Parameters
 
 from ..common.mask import UNBOUNDED
 from ..common.sequences import ENTRIES, RECORD_WORDS, Sequence, read_entry, record_address
-from ..common.split_kv import count_lane_bits
-from ..common.split_table import UNIT_THREADS, SplitRecord
+from ..common.split_table import LANES, UNIT_THREADS, SplitRecord
 from ..hardware import memory, ptx
 from ..hardware.ptx import select
 from ..hardware.target import target_of
@@ -131,7 +130,7 @@ def _write_records(
     limits = [p.most_tiles]
     if config.splits:
         rows = select(splits > 1, sequence.query_rows, 0)
-        lane_bits = count_lane_bits(splits)
+        lane_bits = LANES.count_bits(splits)
         counts += [rows * splits, ptx.ceil_divide(rows * p.slot_vectors << lane_bits, UNIT_THREADS)]
         limits += [p.slots, Int32(UNBOUNDED - 1)]
     firsts, totals = _prefix_sums(shared + _SUMS, counts, limits, totals)

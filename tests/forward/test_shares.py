@@ -60,6 +60,27 @@ def test_many_requests_with_rows_outside_them(arch, rng):
 
 
 @on_hopper
+@pytest.mark.parametrize("queries", [[4] * 14, [43] + [1] * 13], ids=["drafts", "a prompt"])
+def test_a_batch_that_looks_like_drafts(arch, eager_splits, rng, queries):
+    keys = [900, *rng.integers(4, 200, 13)]
+    operands, table = Heads(4).paged(rng, queries, keys, 16)
+    result = check_shares(*operands, page_table=table, causal=True)
+    assert result.kernels[-1].family == "decode_combine"
+
+
+@on_hopper
+def test_more_requests_take_shares_if_there_are_partitions_for_them(arch, rng):
+    operands, table = Heads(2).paged(
+        rng, [1] * 200, rng.choice([1, 9, 400], 200, p=[0.5, 0.47, 0.03]), 16
+    )
+    with driver.override(multiprocessors=50):
+        check_shares(*operands, page_table=table)
+    with driver.override(multiprocessors=49):
+        plan = Prepared("attention_varlen", *operands, page_table=table).plan
+    assert plan.kernels[0].startswith("split_table")
+
+
+@on_hopper
 def test_a_cache_with_many_queries(arch, eager_splits, rng):
     options = {"cache_seqlens": ints(1100, 300), "cache_leftpad": ints(5, 290), "causal": True}
     operands = Heads(2).batched(rng, 40, 1100, batch=2)

@@ -30,10 +30,10 @@ CUTE_DEVICE char const* key_address(Parameters const& p, KeyArray const& array, 
   int batch = work.sequence.key_batch;
   uint32_t row = work.sequence.key_start + key;
   if (p.page_table) {
-    int64_t const entry =
-        batch * p.page_table_batch_stride + row / p.page_size * p.page_table_page_stride;
+    uint32_t const page = __umulhi(2 * row, p.page_multiplier) >> p.page_shift;
+    int64_t const entry = batch * p.page_table_batch_stride + page * p.page_table_page_stride;
     batch = min(max(read<int>(p.page_table, entry), 0), p.pages - 1);
-    row %= p.page_size;
+    row -= page * p.page_size;
   }
   return array.data + array.index(batch, row, work.kv_head) * p.kv_bytes;
 }

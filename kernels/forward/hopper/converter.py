@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from itertools import product
 
-import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute, select_
 
 from aot_build.declaration import Parameters
@@ -14,27 +13,26 @@ from ...hardware.ptx import select
 from ...hardware.shared_memory import Buffer
 from .config import Config, SharedStorage
 from .gather import publish_gathered
-from .tile import await_tile
+from .tile import follow_tiles
 
 _LOADS_AHEAD = 2  # a third spills from 32 registers
 
 
+def convert_blocks(config: Config, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
+    follow_tiles(config, shared, lambda iteration, *_: _take(config, p, shared, iteration, warp))
+
+
 @cute.jit
-def convert_blocks(config: Constexpr, p: Parameters, shared: SharedStorage, warp: Int32) -> None:
-    number, iteration = Int32(0), Int32(0)
-    blocks = await_tile(shared, number)
-    while blocks > 0:
-        for _ in cutlass.range(blocks, unroll=1):
-            if const_expr(config.fp8_cache):
-                _convert(config, p, shared, "k", _widen, iteration, warp)
-                _convert(config, p, shared, "v", _widen, iteration, warp)
-            else:
-                if (p.box_rows == 0) & (warp == 0):
-                    publish_gathered(shared, "k", iteration)
-                _convert(config, p, shared, "v", _transpose, iteration, warp)
-            iteration += 1
-        number += 1
-        blocks = await_tile(shared, number)
+def _take(
+    config: Constexpr, p: Parameters, shared: SharedStorage, iteration: Int32, warp: Int32
+) -> None:
+    if const_expr(config.fp8_cache):
+        _convert(config, p, shared, "k", _widen, iteration, warp)
+        _convert(config, p, shared, "v", _widen, iteration, warp)
+    else:
+        if (p.box_rows == 0) & (warp == 0):
+            publish_gathered(shared, "k", iteration)
+        _convert(config, p, shared, "v", _transpose, iteration, warp)
 
 
 def _convert(

@@ -8,9 +8,9 @@ from cutlass import Constexpr, Int32, const_expr, cute
 
 from aot_build.declaration import Parameters
 
-from ...common.arrays import address_in, load_entry
+from ...common.arrays import address_in
 from ...common.mask import Mask, Span
-from ...common.paging import PAGE_DIVISOR, locate_key, page_of
+from ...common.paging import locate_key
 from ...common.parameters import Group, strided
 from ...common.rows import RowLoader
 from ...hardware import mbarrier, ptx
@@ -22,7 +22,6 @@ GATHERED: Group = {
     **strided("v", "batch", "row", "head"),
     "key_width": "i32",
     "value_width": "i32",
-    **PAGE_DIVISOR,
     "is_near": "i32",  # whether each head's rows span under 2^32 vectors
 }
 
@@ -75,17 +74,12 @@ def _gather_whole(
         own = first + loader.nearby_row()
         if first + 32 > config.tile_keys:
             own = ptx.minimum(own, config.tile_keys - 1)
-        slot = tile.key_start + key + own
-        entry = page_of(p, slot)
-        page = load_entry(p, "page_table", batch=tile.key_batch, page=entry)
-        found.append((page, slot - entry * p.page_size))
-    offsets = [
-        ptx.clamp(page, 0, p.pages - 1) * page_vectors + row * row_vectors for page, row in found
-    ]
+        found.append(locate_key(p, tile.key_batch, tile.key_start + key + own, None))
+    offsets = [page * page_vectors + row * row_vectors for page, row in found]
     base = address_in(p, name, config.loaded_bytes, head=tile.kv_head)
     buffer.pipeline.wait_empty(iteration)
     rows = loader.gathered_nearby(base, offsets)
-    loader.copy(buffer.slot_address(iteration), rows, whole_lines=True, from_own_byte=True)
+    loader.copy_vectors(buffer.slot_address(iteration), rows, whole_lines=True)
 
 
 def _gather_part(

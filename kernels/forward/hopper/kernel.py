@@ -25,6 +25,7 @@ from ...common.sequences import ENTRIES, prefetch_entries
 from ...common.split_kv import ALIGNED_SHARES
 from ...common.split_table import SPLITS
 from ...common.tile_scheduler import ORDER
+from ...common.warmup import WARMUP
 from ...common.work_order import WORK_ORDER
 from ...hardware import memory, ptx, tma, wgmma
 from ...hardware.formats import ELEMENT_BYTES, ELEMENT_TYPES, unpack_pair
@@ -33,6 +34,7 @@ from ...hardware.warp import uniform
 from .config import Config, SharedStorage
 from .converter import convert_blocks
 from .gather import GATHERED
+from .loader import prefetch_keys
 from .modifiers import BlockModifiers, read_slopes
 from .output import finish_row, store_output
 from .producers import produce
@@ -62,7 +64,7 @@ def declare(config: Config) -> Declaration:
         **tma.rows_map("k"),
         **tma.rows_map("v"),
         "box_rows": "i32",  # in a box of a paged cache; 0 if its rows are gathered
-        "key_policy": "i64",  # for L2
+        "streams_keys": "i32",  # whether a sequence of one tile reads each of its many keys once
         "key_alignment": "i32",  # a tile's first key is a multiple of this
         **TILING,
         **ORDER,
@@ -75,8 +77,9 @@ def declare(config: Config) -> Declaration:
     }
     if not config.converts:
         parameters["odd_head_skew"] = "i32"  # 0 or 8; see skew_of
-    if config.takes_shares:  # With no partitions, none of these is read.
+    if config.takes_shares:
         parameters |= {**ALIGNED_SHARES, **ENTRIES, "skipped_tokens": "i32", "most_keys": "i32"}
+        parameters |= WARMUP
     if config.modifiers:
         parameters |= {
             "bias_map": "tensor_map",  # (key, head, row, batch)
@@ -126,6 +129,9 @@ def run(config: Constexpr, p: Parameters) -> None:
     cute.arch.mbarrier_init_fence()
     cute.arch.barrier()
     cute.arch.griddepcontrol_launch_dependents()
+    if const_expr(config.takes_shares):
+        if (warp >= 4) & (warp < 4 + config.consumer_warps):
+            prefetch_keys(config, p, warp - 4)
     cute.arch.griddepcontrol_wait()
 
     producer_registers, consumer_registers = config.registers

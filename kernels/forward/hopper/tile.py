@@ -34,6 +34,7 @@ class Tile(NamedTuple):
     key_start: Int32
     slot_stride: Int32  # from a token's partial results to the next one's; 0 if it is not split
     first_slot: Int32  # of the partial results: that of this split of the first token
+    streams_keys: Int32  # whether no other tile reads them, so that L2 should evict them first
     # Only the variants with patterns or dropout have the rest.
     token: Int32  # the number of the first within its sequence
     seed_low: Int32

@@ -192,6 +192,7 @@ def _describe(config: Config, p: Parameters, work: Work, part: _Part) -> Tile:
         key_start=sequence.key_start,
         slot_stride=part.slot_stride,
         first_slot=part.first_slot,
+        streams_keys=select(sequence.query_rows <= p.tile_tokens, p.streams_keys, 0),
         token=token,
         seed_low=Int32(seed),
         seed_high=Int32(seed >> 32),

@@ -32,7 +32,7 @@ MAPS: Group = {
     "query_heads": "i32",  # in the queries' maps, which may hold all rows as one token
     "query_run": "i32",  # rows in a box: a power of two up to WARP_ROWS
     "key_run": "i32",
-    "key_policy": "i64",  # for L2
+    "read_once": "i32",  # so L2 should evict the keys before anything else
 }
 
 
@@ -89,7 +89,7 @@ class Loader(Traced):
                 (start, page),
                 target,
                 barrier,
-                {"policy": p.key_policy, "cluster": config.cluster},
+                {"policy": tma.cache_policy(p.read_once != 0), "cluster": config.cluster},
             )
         cute.arch.sync_warp()
 

@@ -46,8 +46,7 @@ def _plan_short_requests(builder: PlanBuilder, problem: Problem) -> int:
             return tokens * plan_packed_decode(builder, problem, kernel, tile_tokens, tokens)
     if batch < heuristics.least_parted_requests or _forward_suits_decodes(builder, problem):
         return 0
-    each, spare = divmod(tokens, batch)
-    tile_tokens = filling_warps(each if not spare and each <= few else 1)
+    tile_tokens = filling_warps(problem.equal_tokens(few) or 1)
     return tile_tokens * plan_packed_decode(builder, problem, kernel, tile_tokens, tile_tokens)
 
 

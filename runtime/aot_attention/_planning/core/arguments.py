@@ -103,11 +103,13 @@ def dropout_arguments(dropout: Dropout | None) -> dict[str, Argument]:
     }
 
 
-def paging_arguments(problem: Problem) -> dict[str, Argument]:
+def paging_arguments(page_table: View | None, cache: View) -> dict[str, Argument]:
+    page_size = max(cache.shape[1], 1)
     return {
-        **strided("page_table", problem.page_table, "batch", "page"),
-        "page_size": problem.k.shape[1],
-        "pages": problem.k.shape[0],
+        **strided("page_table", page_table, "batch", "page"),
+        "page_size": page_size,
+        "pages": cache.shape[0],
+        **divisor_arguments("page", page_size),
     }
 
 

@@ -54,8 +54,11 @@ class Heuristics:
     # this many waves of tiles, and whole partitions fill this much of the GPU.
     shares_most_waves: float = 1.0
     shares_full_wave: float = 0.85
-    # Each thread block measures all requests. With about 200, the table was 3% to 12% faster.
-    shares_most_requests: int = 128
+    # Each thread block measures all requests, so beyond a few there must be enough partitions. With
+    # about 200 decodes, shares were 8% faster than the table for 66, and 2% slower for 16.
+    shares_few_requests: int = 128
+    shares_requests_each: int = 4
+    shares_most_requests: int = 256
     shares_split_cost: int = 1
     shares_least_keys: int = 128  # With 256, the smallest mixed batches took up to 12% longer.
     # The tiles of a request whose cache fills more of L2 than this are cut at the same keys.
@@ -69,6 +72,8 @@ class Heuristics:
     packed_decode_rows: int = 32
     # Two kernels cost about 6 µs more than one, which a batch of this many is likely to repay.
     least_parted_requests: int = 8
+    # What a call prefetches of a cache as it starts. 16 MiB cost small ones 7% on an H200.
+    warm_bytes: int = 8 << 20
     # Whether the forward kernel multiplies a tile faster than it loads a 16-bit cache.
     forward_hides_padding: bool = True
 
@@ -76,6 +81,8 @@ class Heuristics:
     # The keys that a block could have loaded while it stores one split and starts the next.
     split_cost_keys: int = 128
     decode_least_share: int = 4  # Blocks of keys in a partition: one for each consumer warp.
+    # Or these keys, if they fit its pipeline. With half, a request of 2k took 12% longer.
+    decode_share_keys: int = 256
     # The share of its last wave that a grid must fill: 96 of 132 multiprocessors were only about
     # 8% slower than all.
     decode_full_wave: float = 0.7

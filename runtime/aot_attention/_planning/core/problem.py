@@ -127,6 +127,11 @@ class Problem(NamedTuple):
         batch, rows = self.q.shape[:2]
         return max(rows - batch + 1, 1) if self.is_packed else rows
 
+    def equal_tokens(self, most: int) -> int | None:
+        """The queries of each packed sequence, if all could have the same number, up to `most`."""
+        each, spare = divmod(self.q.shape[1], self.q.shape[0])
+        return each if self.is_packed and not spare and 0 < each <= most else None
+
     def most_keys(self, tokens: int) -> int:
         """The most that this many neighbouring queries can see together."""
         mask = self.mask

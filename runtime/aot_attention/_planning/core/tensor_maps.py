@@ -59,8 +59,3 @@ def rows_map(
         extent=last + columns * size,
     )
     return {f"{name}_map": tensor_map, f"{name}_row_step": row_step, f"{name}_head_step": head_step}
-
-
-def cache_policy(evicts_first: bool) -> int:
-    """What createpolicy returns for all of a load's lines. Data that is read once evicts first."""
-    return 0x12F0000000000000 if evicts_first else 0x1000000000000000

@@ -27,6 +27,7 @@ from ..core.staging import stage_inputs, writable
 from ..core.tensor_maps import LEAST_BOX_ROWS
 from ..core.tiling import GAPS, entry_arguments
 from ..core.view import View
+from ..core.warmup import warmup_arguments
 
 
 class _RowTiling(NamedTuple):
@@ -80,8 +81,17 @@ def _workload(
         ),
         splits=None,
         split_cost=builder.heuristics.split_cost_keys // kernel.size("block_keys"),
-        least_share=builder.heuristics.decode_least_share,
+        least_share=_least_share(builder, kernel),
     )
+
+
+def _least_share(builder: PlanBuilder, kernel: Kernel) -> int:
+    """The blocks that a partition can have in flight at once take hardly longer than one."""
+    heuristics = builder.heuristics
+    in_flight = min(
+        kernel.size("stages"), heuristics.decode_share_keys // kernel.size("block_keys")
+    )
+    return max(in_flight, heuristics.decode_least_share)
 
 
 def _launch(
@@ -95,6 +105,7 @@ def _launch(
     heads, head_dim = problem.q.shape[2:]
     tile_heads, row_bits, row_tiles, tiles = _tile_rows(problem, kernel, tile_tokens)
     split_kv = plan_split_kv(builder, work, _tile_shape(problem, tile_tokens))
+    grid = split_kv.partitions * tiles
     arguments = {
         **split_kv.arguments,
         **strided("q", problem.q, "batch", "row", "head"),
@@ -114,13 +125,14 @@ def _launch(
         **_tma_arguments(kernel, problem, _box_rows(kernel, problem)),
         "read_once": int(tiles == problem.k.shape[2]),
         **mask_arguments(problem),
-        **paging_arguments(problem),
+        **paging_arguments(problem.page_table, problem.k),
+        **warmup_arguments(builder, problem, grid * kernel.size("consumer_threads")),
         **scale_arguments(problem.scores),
         **modifier_arguments(problem.scores),
         **strided("out", problem.out, "batch", "row", "head"),
         **strided("lse", problem.lse, "batch", "head", "row"),
     }
-    builder.launch(kernel, split_kv.partitions * tiles, arguments)
+    builder.launch(kernel, grid, arguments)
     plan_combine(
         builder, split_kv, problem.out, problem.lse, min(problem.likely_most_tokens, tile_tokens)
     )

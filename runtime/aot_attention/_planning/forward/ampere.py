@@ -42,7 +42,7 @@ def _launch(builder: PlanBuilder, problem: Problem, kernel: Kernel, tiling: Tili
         **dropout_arguments(problem.dropout),
         **scale_arguments(problem.scores),
         **modifier_arguments(problem.scores),
-        **paging_arguments(problem),
+        **paging_arguments(problem.page_table, problem.k),
         **output_arguments(problem),
         "key_width": problem.k.shape[3],
         "value_width": problem.v.shape[3],

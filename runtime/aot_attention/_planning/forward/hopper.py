@@ -6,7 +6,6 @@ from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..._plan import Argument
 from ..core.arguments import (
-    divisor_arguments,
     dropout_arguments,
     mask_arguments,
     modifier_arguments,
@@ -19,9 +18,10 @@ from ..core.arguments import (
 from ..core.builder import PlanBuilder, ceil_div, round_up
 from ..core.copy import plan_copy
 from ..core.problem import UNBOUNDED, Problem
-from ..core.tensor_maps import LEAST_BOX_ROWS, cache_policy, rows_map, tile_map
-from ..core.tiling import Tiling
+from ..core.tensor_maps import LEAST_BOX_ROWS, rows_map, tile_map
+from ..core.tiling import Tiling, entry_arguments
 from ..core.view import VECTOR_BYTES, View
+from ..core.warmup import warmup_arguments
 from .order import plan_order
 from .splits import count_resident, planned_tiles
 
@@ -45,14 +45,19 @@ def _launch(
     arguments = {
         "q_map": tile_map(problem.q, tiling, kernel.size("q_span")),
         **_key_arguments(builder, problem, kernel, bias),
-        "key_policy": cache_policy(evicts_first=_streams_keys(problem, tiling)),
+        "streams_keys": int(_streams_keys(problem, tiling)),
         **tiling.arguments,
         **_order(builder, problem, tiling, grid),
         **mask_arguments(problem),
         **scale_arguments(problem.scores),
-        **paging_arguments(problem),
+        **paging_arguments(problem.page_table, problem.k),
         **output_arguments(problem),
     }
+    if "warm_keys" in kernel.parameters:
+        # Where the decode kernel has gone first, most requests are done.
+        is_wanted = problem.page_table is not None and not problem.skipped_tokens
+        threads = grid * 2 * kernel.size("tile_rows") * is_wanted  # A consumer warp has 16 rows.
+        arguments |= entry_arguments(problem) | warmup_arguments(builder, problem, threads)
     if kernel.config["modifiers"]:
         arguments |= modifier_arguments(problem.scores._replace(bias=bias))
         arguments |= {"bias_map": arguments["q_map"], "bias_key_mask": 0}
@@ -91,11 +96,10 @@ def _key_arguments(
         "odd_head_skew": _SKEW if box_rows and _gains_by_skew(problem, kernel) else 0,
         "key_width": problem.k.shape[3],
         "value_width": problem.v.shape[3],
-        **divisor_arguments("page", 1 if box_rows else max(problem.k.shape[1], 1)),
         "is_near": int(not box_rows and _is_near(problem.k) and _is_near(problem.v)),
     }
     for name, view in (("k", problem.k), ("v", problem.v)):
-        arguments |= strided(name, None if box_rows else view, "batch", "row", "head")
+        arguments |= strided(name, view, "batch", "row", "head")
         if box_rows:
             span = kernel.size(f"{name}_span")
             arguments |= rows_map(name, view, box_rows, span, problem.q.address)
@@ -111,12 +115,12 @@ def _is_near(cache: View) -> bool:
 
 
 def _streams_keys(problem: Problem, tiling: Tiling) -> bool:
-    """Whether one tile reads each of many keys. Evicting them first gained 6% on an H100."""
-    return (
-        problem.likely_most_tokens <= tiling.tile_tokens
-        and tiling.head_sets == problem.k.shape[2]
-        and (problem.page_table is not None or tiling.arguments["partitions"] != 0)
-    )
+    """Whether a sequence of one tile reads each of many keys once, so L2 should evict them first.
+
+    On an H100 that gained decodes 6%, and up to 10% beside prompts, whose keys then stay in L2.
+    """
+    is_cache = problem.page_table is not None or tiling.arguments["partitions"] != 0
+    return is_cache and tiling.head_sets == problem.k.shape[2]
 
 
 def _gains_by_skew(problem: Problem, kernel: Kernel) -> bool:

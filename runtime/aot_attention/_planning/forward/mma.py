@@ -34,7 +34,7 @@ def plan_mma(builder: PlanBuilder, problem: Problem, kernel: Kernel) -> None:
             **scale_arguments(problem.scores),
             **modifier_arguments(problem.scores),
             **dropout_arguments(problem.dropout),
-            **paging_arguments(problem),
+            **paging_arguments(problem.page_table, problem.k),
             **output_arguments(problem),
             "key_width": key_width,
             "value_width": value_width,

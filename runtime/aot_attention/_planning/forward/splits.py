@@ -16,7 +16,7 @@ from ..._plan import Argument
 from ..core.arguments import output_arguments
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES
-from ..core.problem import UNBOUNDED, Lengths, Problem
+from ..core.problem import UNBOUNDED, Problem
 from ..core.split_kv import (
     Workload,
     can_cut_freely,
@@ -25,17 +25,15 @@ from ..core.split_kv import (
     plan_split_kv,
     resident_blocks,
 )
-from ..core.tiling import Tiling, entry_arguments, length_arguments, plan_table, plan_tiling
+from ..core.tiling import Tiling, entry_arguments, plan_table, plan_tiling
 from ..reading.operands import MAX_SPLITS
 
 _TABLE, _COMBINE = "split_table", "forward_combine"
 _LARGE_COMBINE = "large_combine"
 _UNSPLIT = dict.fromkeys(("split_table", "partial_outs", "partial_lses", "partial_rows"), 0)
 _NO_SHARES = {
-    **length_arguments(Lengths()),
     **dict.fromkeys(("split_records", "requests", "partitions", "split_cost", "least_share"), 0),
-    **dict.fromkeys(("sequences", "key_batches", "paged", "skipped_tokens", "most_keys"), 0),
-    "least_aligned_blocks": 0,
+    **dict.fromkeys(("skipped_tokens", "most_keys", "least_aligned_blocks"), 0),
 }
 
 
@@ -62,16 +60,14 @@ def _find_shares(
     """None unless the kernel can cut the batch into shares, and that is likely to be faster."""
     if problem.most_splits is not None or "partitions" not in kernel.parameters:
         return None
-    has_prompts = (
-        problem.likely_most_tokens * tiling.tile_heads > builder.heuristics.packed_decode_rows
-    )
-    combine = _LARGE_COMBINE if has_prompts else "decode_combine"
-    if not builder.has_family(combine):
-        return None
     batch, rows = problem.q.shape[:2]
     heuristics, multiprocessors = builder.heuristics, builder.device.multiprocessors
     partitions, tile_keys = multiprocessors // tiling.head_sets, kernel.size("tile_keys")
-    if not 0 < batch <= heuristics.shares_most_requests:
+    spread = min(heuristics.shares_requests_each * partitions, heuristics.shares_most_requests)
+    if not 0 < batch <= max(heuristics.shares_few_requests, spread):
+        return None
+    combine = "decode_combine" if _short_tokens(builder, problem, tiling) else _LARGE_COMBINE
+    if not builder.has_family(combine):
         return None
     if partitions * tiling.head_sets < heuristics.shares_full_wave * multiprocessors:
         return None
@@ -91,6 +87,15 @@ def _find_shares(
     return work if can_cut_freely(builder, work, _tile_shape(problem, tiling)) else None
 
 
+def _short_tokens(builder: PlanBuilder, problem: Problem, tiling: Tiling) -> int | None:
+    """The tokens of a request, if the batch looks like decodes or drafts, with no prompt."""
+    few, most = (
+        builder.heuristics.packed_decode_rows // tiling.tile_heads,
+        problem.likely_most_tokens,
+    )
+    return problem.equal_tokens(few) or (most if most <= few else None)
+
+
 def _tile_shape(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
     return (tiling.records, tiling.tile_tokens, *problem.out.shape[2:])
 
@@ -106,7 +111,6 @@ def _with_shares(
     arguments = {
         **tiling.arguments,
         **split_kv.arguments,
-        **entry_arguments(problem),
         "split_table": 0,
         "partial_rows": heads,  # The forward kernel counts slots in tokens.
         "least_aligned_blocks": ceil_div(int(room), key_bytes * kernel.size("tile_keys")),
@@ -114,13 +118,12 @@ def _with_shares(
         "most_keys": problem.most_keys(tiling.tile_tokens),
     }
     yield tiling._replace(most_tiles=split_kv.partitions, arguments=arguments)
-    if work.combine == _LARGE_COMBINE:
+    if tokens := _short_tokens(builder, problem, tiling):
+        plan_combine(builder, split_kv, problem.out, problem.lse, tokens)
+    else:
         plan_large_combine(
             builder, work.combine, split_kv, problem.out, problem.lse, tiling.tile_tokens
         )
-    else:
-        tokens = min(problem.likely_most_tokens, tiling.tile_tokens)
-        plan_combine(builder, split_kv, problem.out, problem.lse, tokens)
 
 
 def _with_tables(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._catalog import Kernel
 from ..._errors import Unsupported
 from ..._plan import Address, Scalar
-from ..core.arguments import any_float, strided
+from ..core.arguments import any_float, paging_arguments, strided
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.problem import UNBOUNDED
 from ..core.selection import Need, candidates
@@ -17,7 +17,6 @@ from ..core.split_kv import (
     plan_split_kv,
     resident_blocks,
 )
-from ..core.tensor_maps import cache_policy
 from ..core.view import View
 from .loads import gather_arguments, key_run, map_arguments
 from .problem import ROTARY, LatentProblem
@@ -53,11 +52,9 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
         **strided("lse", problem.lse, "batch", "head", "row"),
         "heads": heads,
         **strided("cache_seqlens", requests.lengths, "batch"),
-        **strided("page_table", problem.page_table if problem.capacity else None, "batch", "page"),
+        **paging_arguments(problem.page_table if problem.capacity else None, cache.latent),
         **any_float("sinks", problem.sinks, "head"),
         "request_table": requests.table,
-        "page_size": max(cache.latent.shape[1], 1),
-        "pages": cache.latent.shape[0],
         "capacity": problem.capacity,
         "tokens": requests.tokens,
         "row_tiles": row_tiles,
@@ -71,9 +68,8 @@ def plan_kernels(builder: PlanBuilder, problem: LatentProblem) -> None:
     if kernel.config.get("gathers"):
         arguments |= gather_arguments(problem)
     else:
-        is_streamed = row_tiles == cluster and split_kv.most_splits > 1
         arguments |= map_arguments(builder, problem, kernel, rows)
-        arguments["key_policy"] = cache_policy(evicts_first=is_streamed)
+        arguments["read_once"] = int(row_tiles == cluster and split_kv.most_splits > 1)
     builder.launch(kernel, split_kv.partitions * row_tiles, arguments, cluster)
     if problem.splits:
         plan_combine(builder, split_kv, problem.out, problem.lse, requests.tokens)

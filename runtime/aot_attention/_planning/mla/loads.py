@@ -4,7 +4,7 @@ import math
 
 from ..._catalog import Kernel
 from ..._plan import Argument, TensorMap
-from ..core.arguments import divisor_arguments, strided
+from ..core.arguments import strided
 from ..core.builder import PlanBuilder
 from ..core.view import View
 from .problem import LatentProblem
@@ -19,7 +19,6 @@ def gather_arguments(problem: LatentProblem) -> dict[str, Argument]:
         **strided("rope_cache", cache.rope and _in_bytes(cache.rope), "page", "row"),
         **strided("group_scales", cache.group_scales, "page", "row", "group"),
         "latent_bytes": cache.latent.item_bytes,
-        **divisor_arguments("page", max(cache.latent.shape[1], 1)),
         "is_sparse": int(problem.is_sparse),
     }
     for name, factor in (("latent", cache.latent_scale), ("rope", cache.rope_scale)):

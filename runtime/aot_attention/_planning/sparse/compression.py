@@ -2,7 +2,7 @@
 
 from ..._errors import InvalidArgument
 from ..._plan import Address
-from ..core.arguments import strided
+from ..core.arguments import paging_arguments, strided
 from ..core.builder import PlanBuilder, ceil_div
 from ..core.items import DTYPE_CODES, launch_items
 from ..core.problem import UNBOUNDED, Lengths, Problem
@@ -77,10 +77,8 @@ def plan_pooling(
         **strided("target", target, "batch", "row", "head"),
         **strided("cu_seqlens", offsets, "batch"),
         **strided("seqused", lengths.seqused_k, "batch"),
-        **strided("page_table", page_table, "batch", "page"),
+        **paging_arguments(page_table, source),
         "sequences": 0 if offsets is None else offsets.shape[0] - 1,
-        "page_size": source.shape[1],
-        "pages": source.shape[0],
         "source_rows": compression.key_rows,
         "length": compression.length,
         "stride": compression.stride,

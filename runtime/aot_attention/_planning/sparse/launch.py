@@ -148,7 +148,7 @@ def _attend_arguments(
 ) -> dict[str, Argument]:
     gates, window_out = gating or (None, None)
     arguments = {
-        **paging_arguments(problem),
+        **paging_arguments(problem.page_table, problem.k),
         **strided("v", problem.v, "batch", "row", "head"),
         **strided("out", problem.out, "batch", "row", "head"),
         **strided("gates", gates, "batch", "row", "head", "branch"),
