@@ -117,6 +117,9 @@ def _produce(
             index += config.producers
         iteration += split.blocks
         split = split_kv.next_split()
+    # By now the combine kernel's early read finds the records. Started in mid-stream, it cost one
+    # request of 128k keys 3 µs on an H200.
+    target_of(config).launch_dependents()
     memory.await_copies()
 
 
@@ -154,8 +157,6 @@ class Consumer(Traced):
             tokens, skipped = tokens_of(p, split, tokens), split.tile * p.tile_tokens
             out_scale = self.begin(tokens)
             split_kv.record(split, tokens)
-            # No sooner, so that the combine kernel's early read finds the record.
-            target_of(config).launch_dependents()
             blocks = keys.blocks(config, p)
             keys = keys._replace(position=keys.position + skipped, tokens=tokens.number)
             seat = (self.turn - iteration) & (self.turns - 1)
