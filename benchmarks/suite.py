@@ -24,6 +24,7 @@ _VARLEN = {"function": "attention_varlen"}
 _MLA = {"function": "mla_decode", "hk": 1, "d": LATENT + ROTARY, "dv": LATENT}
 _GROUP_DEFAULTS: dict[str, dict[str, Any]] = {
     "decode": _DECODE,
+    "drafts": _DECODE,
     "unpaged_decode": _DECODE,
     "paged": _DECODE,
     "fp8_cache": _DECODE,

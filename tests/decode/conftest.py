@@ -1,6 +1,16 @@
+import dataclasses
+
 import pytest
 
 from aot_attention._launch import driver as _driver
+from aot_attention._planning.core.heuristics import HEURISTICS
+
+
+@pytest.fixture(autouse=True)
+def decode_takes_all_it_can(monkeypatch):
+    """Hopper would leave it over 32 rows only with `num_splits`, or with a small workspace."""
+    changed = dataclasses.replace(HEURISTICS["sm_90"], decode_faster_rows=2**30)
+    monkeypatch.setitem(HEURISTICS, "sm_90", changed)
 
 
 @pytest.fixture(autouse=True)

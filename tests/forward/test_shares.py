@@ -88,6 +88,30 @@ def test_a_cache_with_many_queries(arch, eager_splits, rng):
 
 
 @on_hopper
+@pytest.mark.parametrize("kv_dtype", [None, FP8])
+def test_drafts_of_many_rows_leave_the_decode_kernel(arch, eager_splits, rng, kv_dtype):
+    def first_family(tokens, **options):
+        operands = Heads(8, kv_dtype=kv_dtype).batched(rng, tokens, 700, batch=2)
+        lengths = {"cache_seqlens": ints(700, 90), "causal": True}
+        return check("attention_with_kvcache", *operands, **lengths, **options).kernels[0].family
+
+    assert first_family(4) == "decode"
+    assert first_family(5) == "forward_hopper"
+    assert first_family(5, num_splits=2) == "decode"
+    assert first_family(5, pack_gqa=False) == "decode"
+
+
+@on_hopper
+def test_drafts_keep_the_decode_kernel_in_a_workspace_that_suits_only_it(arch, rng):
+    call = ("attention_with_kvcache", *Heads(16).batched(rng, 8, 3000, batch=2))
+    with driver.override(multiprocessors=12):
+        size = Prepared(*call).plan.workspace_bytes
+        for room, family in ((size, "forward_hopper"), (size - 16, "decode")):
+            result = check(*call, workspace=guarded((room,), "uint8"))
+            assert result.kernels[0].family == family
+
+
+@on_hopper
 def test_one_long_request_among_short_ones_is_shared_evenly(arch, rng):
     q, k, v, *starts = Heads(1).packed(rng, [1] * 4, [20, 128 * 60, 20, 20])
     with driver.override(multiprocessors=6):

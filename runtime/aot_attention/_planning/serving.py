@@ -10,9 +10,8 @@ from .core.builder import PlanBuilder
 from .core.problem import Problem
 from .core.selection import candidates_for
 from .decode.launch import plan_packed_decode
+from .decode.limits import forward_suits_decodes, outgrows_decode
 from .forward.attention import plan_forward, read_varlen
-
-_WIDEST_HOPPER_HEAD = 256  # Wider heads have only the `forward_mma` family.
 
 
 def plan_attention_varlen(call: Call) -> Plan:
@@ -28,7 +27,7 @@ def plan_attention_varlen(call: Call) -> Plan:
 def _plan_short_requests(builder: PlanBuilder, problem: Problem) -> int:
     """Plans the decode kernel for the requests of up to some tokens. Returns that number, or 0."""
     kernel = _decode_kernel(builder, problem)
-    if kernel is None:
+    if kernel is None or outgrows_decode(builder, problem, 1):
         return 0
     (batch, tokens), heuristics = problem.q.shape[:2], builder.heuristics
 
@@ -44,19 +43,10 @@ def _plan_short_requests(builder: PlanBuilder, problem: Problem) -> int:
         tile_tokens = filling_warps(problem.likely_most_tokens)
         if tokens <= kernel.size("most_tiles") * tile_tokens:
             return tokens * plan_packed_decode(builder, problem, kernel, tile_tokens, tokens)
-    if batch < heuristics.least_parted_requests or _forward_suits_decodes(builder, problem):
+    if batch < heuristics.least_parted_requests or forward_suits_decodes(builder, problem):
         return 0
     tile_tokens = filling_warps(problem.equal_tokens(few) or 1)
     return tile_tokens * plan_packed_decode(builder, problem, kernel, tile_tokens, tile_tokens)
-
-
-def _forward_suits_decodes(builder: PlanBuilder, problem: Problem) -> bool:
-    """Whether it reads a cache at the memory's speed, however few rows of a tile are used."""
-    return (
-        builder.heuristics.forward_hides_padding
-        and problem.k.dtype == problem.q.dtype
-        and max(problem.q.shape[3], problem.v.shape[3]) <= _WIDEST_HOPPER_HEAD
-    )
 
 
 def _decode_kernel(builder: PlanBuilder, problem: Problem) -> Kernel | None:

@@ -68,6 +68,9 @@ class Heuristics:
     # The decode kernel takes a query of this many tokens, or of this many rows for each KV head.
     decode_tokens: int = 8
     decode_rows: int = 64
+    # Beyond this many, Hopper's forward kernel is preferred. On an H200, 16 requests of 4k keys
+    # took the same time with 32 rows, 0.76 times as long with 40 or 64, and 0.48 with 96.
+    decode_faster_rows: int = 32
     # The same for each of several packed requests. With more rows, it no longer waits for memory.
     packed_decode_rows: int = 32
     # Two kernels cost about 6 µs more than one, which a batch of this many is likely to repay.
@@ -107,8 +110,8 @@ class Heuristics:
     mla_cut_keys_per_row: int = 7
     # With this many tokens for each partition, sparse MLA never cuts one.
     mla_sparse_rounds: int = 12
-    # On each multiprocessor. More would wait for room beside the main kernel.
-    combine_threads: int = 512
+    # On each multiprocessor. With half, drafts at head dim 256 took two turns and 2 µs longer.
+    combine_threads: int = 1024
     # To skip empty states, a merge must first wait for their LSEs. That pays only above this size,
     # and with more states than one lane takes: with four, the wait cost a seventh of the bandwidth.
     merge_skip_bytes: int = 2 << 20

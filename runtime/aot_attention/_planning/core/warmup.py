@@ -9,7 +9,7 @@ def warmup_arguments(builder: PlanBuilder, problem: Problem, threads: int) -> di
     """For a call against a cache. Each of `threads` can take one head of one key."""
     requests, kv_heads = problem.q.shape[0], problem.k.shape[2]
     keys = 0
-    if _reads_first_keys(problem):
+    if requests and _reads_first_keys(problem):
         row_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.k.item_bytes
         rows = min(threads, builder.heuristics.warm_bytes // row_bytes)
         keys = min(problem.key_capacity, rows // (requests * kv_heads))

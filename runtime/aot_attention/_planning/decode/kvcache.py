@@ -19,6 +19,7 @@ from ..reading.options import (
     read_scores,
 )
 from .launch import plan_decode
+from .limits import outgrows_decode
 
 _CONTIGUOUS = ("batch", "capacity", "kv_heads", "dim")
 _VECTORS = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
@@ -34,10 +35,25 @@ def plan_attention_with_kvcache(call: Call) -> Plan:
         tokens <= heuristics.decode_tokens or tokens * problem.group <= heuristics.decode_rows
     )
     if is_short and problem.q.dtype not in (FP8, "float32"):
+        prefers_forward = splits is None and outgrows_decode(builder, problem, tokens)
+        if prefers_forward and (plan := _forward_with_room(call)):
+            return plan
         plan_decode(builder, problem, splits)
     else:
         plan_forward(builder, problem._replace(most_splits=splits), is_cache=True)
     return builder.finish()
+
+
+def _forward_with_room(call: Call) -> Plan | None:
+    """None if the build has no forward variant, or the workspace has no room for all its splits."""
+    builder = PlanBuilder(call._replace(workspace_limit=None))
+    problem = _read_problem(builder)._replace(most_splits=read_splits(builder))
+    try:
+        plan_forward(builder, problem, is_cache=True)
+    except Unsupported:
+        return None
+    plan, limit = builder.finish(), call.workspace_limit
+    return plan if limit is None or plan.workspace_bytes <= limit else None
 
 
 def _read_problem(builder: PlanBuilder) -> Problem:

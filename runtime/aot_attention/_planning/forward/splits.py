@@ -89,10 +89,8 @@ def _find_shares(
 
 def _short_tokens(builder: PlanBuilder, problem: Problem, tiling: Tiling) -> int | None:
     """The tokens of a request, if the batch looks like decodes or drafts, with no prompt."""
-    few, most = (
-        builder.heuristics.packed_decode_rows // tiling.tile_heads,
-        problem.likely_most_tokens,
-    )
+    few = builder.heuristics.packed_decode_rows // tiling.tile_heads
+    most = problem.likely_most_tokens
     return problem.equal_tokens(few) or (most if most <= few else None)
 
 
