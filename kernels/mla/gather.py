@@ -18,7 +18,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 from aot_build.declaration import Parameters, Traced
 
 from ..common.arrays import address_in, load_entry
-from ..common.paging import page_of
+from ..common.paging import clamp_page, page_of
 from ..common.parameters import Group, strided
 from ..hardware import memory, ptx
 from ..hardware.formats import pack_pair, unpack_pair, widen_fp8, widen_fp8_by_bits
@@ -62,7 +62,7 @@ def locate(p: Parameters, split: Split, key: Int32, entry: Int32) -> Place:
     is_sparse = p.is_sparse != 0
     slot = select(is_sparse, ptx.maximum(entry, 0), key)
     slot_page = page_of(p, slot)
-    page = select(p.page_table != 0, ptx.clamp(entry, 0, p.pages - 1), split.batch)
+    page = select(p.page_table != 0, clamp_page(p, entry), split.batch)
     page = select(is_sparse, select((entry >= 0) & (slot_page < p.pages), slot_page, -1), page)
     return Place(select(key < split.length, page, -1), slot - slot_page * p.page_size)
 

@@ -13,10 +13,6 @@ from .batches import FUNCTION, Batch, families
 on_hopper = pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
 
 
-def first_arguments(function, *operands, **options):
-    return aot_attention.explain(function, *operands, **options)._steps[0].arguments
-
-
 @pytest.mark.parametrize("num_splits", [None, 6])
 @pytest.mark.parametrize(
     "record",
@@ -79,7 +75,5 @@ def test_a_prefetch_outside_the_cache_is_caught(arch, driver, rng):
 )
 def test_only_keys_that_will_be_read_are_prefetched(arch, rng, options, is_prefetched):
     operands, where = Batch((900, 500), page_size=16).draw(rng)
-    arguments = first_arguments(
-        aot_attention.attention_with_kvcache, *operands, **where, **options, device=arch
-    )
+    arguments = Prepared(FUNCTION, *operands, **where, **options).plan._steps[0].arguments
     assert (arguments["warm_keys"] > 0) == is_prefetched

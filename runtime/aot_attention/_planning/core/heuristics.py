@@ -68,11 +68,11 @@ class Heuristics:
     # The decode kernel takes a query of this many tokens, or of this many rows for each KV head.
     decode_tokens: int = 8
     decode_rows: int = 64
-    # Beyond this many, Hopper's forward kernel is preferred. On an H200, 16 requests of 4k keys
-    # took the same time with 32 rows, 0.76 times as long with 40 or 64, and 0.48 with 96.
-    decode_faster_rows: int = 32
     # The same for each of several packed requests. With more rows, it no longer waits for memory.
     packed_decode_rows: int = 32
+    # Beyond this many rows, Hopper's forward kernel is preferred. On an H200, 16 requests of 4k
+    # keys took the same time with 32 rows, 0.76 times as long with 40 or 64, and 0.48 with 96.
+    decode_faster_rows: int = 32
     # Two kernels cost about 6 µs more than one, which a batch of this many is likely to repay.
     least_parted_requests: int = 8
     # What a call prefetches of a cache as it starts. 16 MiB cost small ones 7% on an H200.
