@@ -30,13 +30,13 @@ def test_the_forward_pass(arch, rng, splits):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
-def test_decode(arch, rng, splits):
+def test_decode(arch, short_fixed_splits, rng, splits):
     arrays = operands(rng, 8, 900, LARGEST)
     assert_largest(run("attention_with_kvcache", *arrays, num_splits=splits).out)
 
 
 @pytest.mark.parametrize("splits", [1, 3])
-def test_mla(arch, rng, splits):
+def test_mla(arch, short_fixed_splits, rng, splits):
     q_latent, q_rope = np.zeros((1, 2, 64, 512), "float16"), normal(rng, (1, 2, 64, 64), "float16")
     latents = np.resize(np.array([LARGEST, -LARGEST], "float16"), (1, 600, 512))
     arrays = q_latent, q_rope, latents, normal(rng, (1, 600, 64), "float16")

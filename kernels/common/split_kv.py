@@ -51,7 +51,7 @@ SHARES: Group = {
 }
 
 ALIGNED_SHARES: Group = {**SHARES, "least_aligned_blocks": "i32"}
-SPLIT_KV: Group = {**PARTIALS, **SHARES}
+SPLIT_KV: Group = {**PARTIALS, **SHARES, "least_split": "i32"}  # in blocks, with `splits`
 
 
 class Extent(NamedTuple):
@@ -358,12 +358,17 @@ class SplitKV(Share):
     def _cuts_freely(self) -> Boolean:
         return self._p.splits == 0
 
+    def _split_blocks(self, blocks: Int32) -> Int32:
+        """With `splits`, those of each split but the last. A short request has fewer splits."""
+        splits = ptx.clamp(ptx.divide(blocks, self._p.least_split)[0], 1, self._p.splits)
+        return ptx.ceil_divide(blocks, splits)
+
     @cute.jit
     def _tile_places(self, blocks: Int32) -> Int32:
         p = self._p
         places = blocks + p.split_cost
         if p.splits > 1:
-            split_blocks = ptx.ceil_divide(blocks, p.splits)
+            split_blocks = self._split_blocks(blocks)
             places = ptx.ceil_divide(blocks, split_blocks) * (split_blocks + p.split_cost)
         return places
 
@@ -383,7 +388,7 @@ class SplitKV(Share):
     ) -> tuple[Split, Int32]:
         """The first split from `place` on, if it is this partition's, and the place after it."""
         p = self._p
-        split_blocks = ptx.ceil_divide(blocks, p.splits)
+        split_blocks = self._split_blocks(blocks)
         splits, step = ptx.ceil_divide(blocks, split_blocks), split_blocks + p.split_cost
         index = ptx.ceil_divide(place - start, step)
         is_own = (index < splits) & (start + index * step < self._end)

@@ -63,5 +63,12 @@ def families(result):
     return [kernel.family for kernel in result.kernels]
 
 
+def keys_by_piece(call):
+    """Zero queries make a piece's LSE the log of its number of keys."""
+    start = call.plan._steps[0].arguments["partial_lses"].offset
+    lses = call.kwargs["workspace"].numpy()[start:].view(np.float32)
+    return np.rint(np.exp(lses[~np.isnan(lses)]))
+
+
 def floats(rng, low, high, *shape):
     return rng.uniform(low, high, shape).astype(np.float32)

@@ -18,3 +18,8 @@ def _as_many_multiprocessors_as_an_h100():
     """The stand-in has three, which would leave most requests uncut."""
     with _driver.override(multiprocessors=132):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _cut_short_requests(short_fixed_splits):
+    """tests/test_fixed_splits.py has the usual least length."""

@@ -8,19 +8,12 @@ import aot_attention
 from aot_attention._launch import driver as _driver
 from checking import Prepared, Result, assert_same_bits, check, guarded, ints, judge, run, upload
 
-from .batches import FUNCTION, Batch, families
+from .batches import FUNCTION, Batch, families, keys_by_piece
 
 
 def ok(result):
     assert result[0] == cuda.CUresult.CUDA_SUCCESS, result
     return result[-1]
-
-
-def keys_by_piece(call):
-    """Zero queries make a piece's LSE the log of its number of keys."""
-    start = call.plan._steps[0].arguments["partial_lses"].offset
-    lses = call.kwargs["workspace"].numpy()[start:].view(np.float32)
-    return np.rint(np.exp(lses[~np.isnan(lses)]))
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 2, 7, 132])

@@ -105,6 +105,16 @@ def eager_splits(arch: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 
 
 @pytest.fixture
+def short_fixed_splits(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Makes the decode and MLA kernels cut even short requests into all of `num_splits`."""
+    for arch, heuristics in list(HEURISTICS.items()):
+        changed = dataclasses.replace(heuristics, least_fixed_split_keys=1)
+        monkeypatch.setitem(HEURISTICS, arch, changed)
+    with _driver.override():
+        yield
+
+
+@pytest.fixture
 def driver(testbed: Testbed) -> Iterator[stand_in.Driver]:
     """The stand-in, with an empty record. Its settings are put back after the test."""
     if not testbed.driver:

@@ -156,7 +156,8 @@ def _decode(kernel: Kernel) -> Iterator[Case]:
 
     operands = _operands(kernel, (2, 1), (2, keys))
     yield Case("contiguous", name, operands, options)
-    yield Case("split", name, operands, {**options, "num_splits": 3})
+    options |= {"cache_seqlens": _ints(1090, 9), "num_splits": 3}
+    yield Case("split", name, _operands(kernel, (2, 1), (2, 1100)), options)
 
 
 def _mla(kernel: Kernel) -> Iterator[Case]:
@@ -185,7 +186,9 @@ def _mla(kernel: Kernel) -> Iterator[Case]:
         yield case("contiguous", operands((2, 2), (2, 200)), num_splits=1)
 
     yield case("one long request", operands((1, 2), (1, 2000)), cache_seqlens=_ints(1990))
-    yield case("split", operands((2, 2), cache), **paging, num_splits=2)
+    pages, longer = _paging(1100, 9)
+    split = {"cache_seqlens": _ints(1100, 9), "page_table": longer, "num_splits": 2}
+    yield case("split", operands((2, 2), pages), **split)
     packing = {"cu_seqlens_q": _ints(0, 1, 4), "sinks": Random((heads,), "float32")}
     yield case("packed", operands((4,), cache), **paging, **packing)
     indices = np.random.default_rng(0).integers(-20, 450, (2, 150), np.int32)

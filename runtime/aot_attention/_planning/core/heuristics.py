@@ -83,6 +83,9 @@ class Heuristics:
     # Split-KV in the decode and MLA kernels.
     # The keys that a block could have loaded while it stores one split and starts the next.
     split_cost_keys: int = 128
+    # With num_splits, a request has at most one split for each so many keys. On an H200, splits of
+    # 256 keys cost a large decode batch 12%, and splits of 32 made it six times as long.
+    least_fixed_split_keys: int = 512
     decode_least_share: int = 4  # Blocks of keys in a partition: one for each consumer warp.
     # Or these keys, if they fit its pipeline. With half, a request of 2k took 12% longer.
     decode_share_keys: int = 256

@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     splits: int | None  # the caller's num_splits
     split_cost: int  # the time that a split takes besides its blocks
     least_share: int  # a shorter partition is not worth its combine
+    least_split: int = 1  # With `splits`, a request has at most one for each so many blocks.
     combine: str = "decode_combine"  # the family that will read the splits' records
     # Packed requests have up to this many tiles each, or none. Otherwise each is one tile.
     most_tiles: int | None = None
@@ -63,7 +64,7 @@ def plan_split_kv(builder: PlanBuilder, work: Workload, shape: Shape) -> SplitKV
     blocks = max(work.most_blocks, 1)
     # Short requests stay whole, which needs no combine.
     stays_whole = work.most_tiles is None and blocks <= work.least_share
-    splits = min(work.splits or 0, blocks) or int(stays_whole)
+    splits = min(work.splits or 0, max(blocks // work.least_split, 1)) or int(stays_whole)
     if _count_places(work, requests, splits) >= UNBOUNDED:
         raise Unsupported(
             f"the cache has room for {requests * blocks} blocks of keys in this batch; "
@@ -85,6 +86,7 @@ def plan_split_kv(builder: PlanBuilder, work: Workload, shape: Shape) -> SplitKV
         "splits": splits,
         "split_cost": work.split_cost,
         "least_share": 1 if splits else work.least_share,
+        "least_split": work.least_split,
     }
     for name, words in _scratch_words(builder, work, cut, shape).items():
         arguments[name] = builder.scratch((words,), "float32").address

@@ -82,6 +82,7 @@ def _workload(
         splits=None,
         split_cost=builder.heuristics.split_cost_keys // kernel.size("block_keys"),
         least_share=_least_share(builder, kernel),
+        least_split=ceil_div(builder.heuristics.least_fixed_split_keys, kernel.size("block_keys")),
     )
 
 

@@ -182,6 +182,7 @@ def _plan_splits(
         splits=1 if takes_turns else problem.splits,
         split_cost=split_keys // tile_keys,
         least_share=ceil_div(least_keys, tile_keys),
+        least_split=ceil_div(heuristics.least_fixed_split_keys, tile_keys),
         combine=combine,
     )
     split_kv = plan_split_kv(builder, work, (requests.number, requests.tokens, heads, row_words))
